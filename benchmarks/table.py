@@ -14,7 +14,7 @@ class Case:
     title: str
     limit: float | None = None
     """The most that forge may take, as a multiple of the floor's time."""
-    floor_from: "Case | None" = None
+    floor_from: Case | None = None
     """For work that the floor cannot do, the case whose floor it is compared with."""
     rows: int | None = None
     """Given for cases that also show peak memory and time per row."""
@@ -40,7 +40,7 @@ def markdown(lines: list[list[str]]) -> str:
     """The first line is the header."""
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths, strict=True))} |" for line in lines)
 
 
 def _times(case: Case, tools: list[str]) -> list[str]:

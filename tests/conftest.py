@@ -17,6 +17,8 @@ pytest_plugins = ["forge.testing.fixtures", "runtime_fakes"]
 def pytest_runtest_setup(item):
     if item.get_closest_marker("real") and not os.environ.get("FORGE_TEST_REAL"):
         pytest.skip(f"{item.name} needs the real model: set FORGE_TEST_REAL=1")
+    if item.get_closest_marker("ray") and sys.version_info >= (3, 15):
+        pytest.skip(f"{item.name} needs Ray, which needs Python 3.14")
 
 
 @pytest.fixture(autouse=True)

@@ -80,7 +80,7 @@ def test_a_file_as_editors_save_it(run_with, fake_server, start, newline):
     ("text", "complaint"),
     [
         ("", "not JSON"),
-        ('{"profiles": [\n{ONE},\n]}', "registry.json:3: not JSON"),
+        ('{"profiles": [\n{ONE},\n]}', "registry.json:2: not JSON: Illegal trailing comma"),
         ("[{ONE}]", "registry.json"),
         ("null", "registry.json"),
         ('{"profiles": []}', "profiles"),

@@ -97,19 +97,19 @@ class PrometheusMetrics:
 
         return generate_latest(self)
 
-    def collect(self) -> Iterator["Metric"]:
+    def collect(self) -> Iterator[Metric]:
         """Makes this object a prometheus_client collector."""
         from prometheus_client.core import CounterMetricFamily as Counter
         from prometheus_client.core import GaugeMetricFamily as Gauge
         from prometheus_client.core import HistogramMetricFamily
 
-        def family(kind: type[Counter | Gauge], name: str, text: str, labels: str, of: Samples) -> "Metric":
+        def family(kind: type[Counter | Gauge], name: str, text: str, labels: str, of: Samples) -> Metric:
             metric = kind(f"{self._prefix}_{name}", text, labels=labels.split())
             for values, amount in of.items():
                 metric.add_metric(values, amount)
             return metric
 
-        def histogram(name: str, text: str, of: Mapping[str, _Histogram]) -> "Metric":
+        def histogram(name: str, text: str, of: Mapping[str, _Histogram]) -> Metric:
             metric = HistogramMetricFamily(f"{self._prefix}_{name}", text, labels=["model"])
             for model, each in of.items():
                 metric.add_metric([model], each.buckets(), each.total)

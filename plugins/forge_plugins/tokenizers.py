@@ -48,7 +48,7 @@ class Tokenizers:
         """One for all downloads: a network that gave no table will give no other."""
         self._told = False
 
-    async def get(self, name: str, *, download: bool) -> "Encoding | None":
+    async def get(self, name: str, *, download: bool) -> Encoding | None:
         """None if its table cannot be had. Without `download`, only a table on disk will do."""
         load = self._loads.get(name)
         if load is None and (download or is_on_disk(name)):
@@ -67,7 +67,7 @@ class Tokenizers:
             )
         return encoding
 
-    async def _wait(self, load: "Future[Encoding | None]", name: str, download: bool) -> None:
+    async def _wait(self, load: Future[Encoding | None], name: str, download: bool) -> None:
         deadline = monotonic() + self._deadline_seconds
         if not is_on_disk(name):
             if not download:
@@ -87,7 +87,7 @@ def is_on_disk(name: str) -> bool:
     return bool(folder) and os.path.isfile(os.path.join(folder, file))
 
 
-def _load(name: str, result: "Future[Encoding | None]") -> None:
+def _load(name: str, result: Future[Encoding | None]) -> None:
     try:
         import tiktoken
 

@@ -73,7 +73,7 @@ def no_way_out(event, arguments):
 def is_confined(data):
     try:
         tree = load_yaml(data.decode("utf-8-sig").replace("\r\n", "\n"), "fuzz", duplicates=[])
-    except (UsageError, UnicodeError):
+    except UsageError, UnicodeError:
         return True
     texts = [each for part, key in places(tree) for each in (key, part[key]) if isinstance(each, str)]
     return not any(text == "plugins" or LEAVES_THE_FOLDER.search(text.strip()) for text in texts)

@@ -17,7 +17,7 @@ import pytest
 
 from forge.testing import Answer, Failure, ToolCall
 
-pytestmark = pytest.mark.real
+pytestmark = [pytest.mark.real, pytest.mark.ray]
 
 Nodes = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "ray_nodes.py"))["Nodes"]
 KEY = "sk-only-the-driver-has-this"

@@ -60,7 +60,7 @@ def chat_request(config: Config, messages: Messages, **options: Unpack[ChatOptio
         raise UsageError(f"bad chat request: {error}") from None
 
 
-async def events_of(governor: Governor, request: Request, route: Route) -> AsyncGenerator[StreamEvent, None]:
+async def events_of(governor: Governor, request: Request, route: Route) -> AsyncGenerator[StreamEvent]:
     """Closing the generator ends the call and frees its slot."""
     batches: asyncio.Queue[list[StreamEvent] | Reply | Exception] = asyncio.Queue(_MOST_UNREAD_BATCHES)
 

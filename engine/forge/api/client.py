@@ -44,9 +44,7 @@ class AsyncClient:
             raise fault
         return reply
 
-    async def stream(
-        self, messages: Messages, **options: Unpack[ChatOptions]
-    ) -> AsyncGenerator[StreamEvent, None]:
+    async def stream(self, messages: Messages, **options: Unpack[ChatOptions]) -> AsyncGenerator[StreamEvent]:
         """A reply's events as they come. The last is Finish, whose `reason` says whether it is whole."""
         call = chat_request(self._config, messages, **options)
         async with aclosing(events_of(await self._open(), *call)) as events:
@@ -96,9 +94,7 @@ class Client:
     def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Reply:
         return self._open().wait(self._client.chat(messages, **options))
 
-    def stream(
-        self, messages: Messages, **options: Unpack[ChatOptions]
-    ) -> Generator[StreamEvent, None, None]:
+    def stream(self, messages: Messages, **options: Unpack[ChatOptions]) -> Generator[StreamEvent]:
         events = self._client.stream(messages, **options)
         try:
             while (event := self._open().wait(anext(events, None))) is not None:

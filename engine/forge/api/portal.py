@@ -4,11 +4,8 @@ import asyncio
 import threading
 from collections.abc import Awaitable
 from concurrent.futures import Future
-from typing import TypeVar
 
 from forge.core.loop import run_loop
-
-ResultT = TypeVar("ResultT")
 
 
 class Portal:
@@ -24,10 +21,10 @@ class Portal:
         self._thread.start()
         self._loop = started.result()
 
-    def wait(self, work: Awaitable[ResultT]) -> ResultT:
+    def wait[T](self, work: Awaitable[T]) -> T:
         """Ctrl-C cancels the work."""
 
-        async def awaited() -> ResultT:
+        async def awaited() -> T:
             return await work
 
         future = asyncio.run_coroutine_threadsafe(awaited(), self._loop)

@@ -6,7 +6,6 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
 
 from forge.batches.book import Batch, Book
 from forge.call.governor import Governor
@@ -19,7 +18,6 @@ from forge.core.scrubbing import scrubbed_bytes
 from forge.core.servers import HttpResponse, Target
 
 log = logging.getLogger("forge")
-T = TypeVar("T")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 60.0
 _CLOCK_SLACK_SECONDS = 86400
@@ -72,7 +70,7 @@ class Watch:
             pause = min(pause * 1.5, _LONGEST_PAUSE)
         return state
 
-    async def _patiently(self, ask: Callable[[], Awaitable[T]], *, has_ended: bool = False) -> T:
+    async def _patiently[T](self, ask: Callable[[], Awaitable[T]], *, has_ended: bool = False) -> T:
         settings, pause, failing_since = self._governor.settings, _FIRST_PAUSE, None
         while True:
             try:

@@ -29,7 +29,7 @@ def asks_for_long_rest(error: CallError) -> bool:
 class Breaker:
     """Opens on repeated failures. After a rest, one call may probe; any success closes it."""
 
-    def __init__(self, name: str, board: "BreakerBoard") -> None:
+    def __init__(self, name: str, board: BreakerBoard) -> None:
         self.name = name
         self._board = board
         self._failures = 0

@@ -32,7 +32,7 @@ class Dispatcher:
     def arming(self) -> Arming:
         return Arming()
 
-    def lend(self, budget: Budget | None) -> "Dispatcher":
+    def lend(self, budget: Budget | None) -> Dispatcher:
         lent = Dispatcher(self.stages, self.http, budget)
         lent.servers, lent.breakers, lent.arrivals = self.servers, self.breakers, self.arrivals
         return lent

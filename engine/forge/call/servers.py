@@ -46,7 +46,7 @@ class Servers:
             return None
         return info.weights if info else None
 
-    def embedded(self, spec: RuntimeSpec) -> "EmbeddedServer":
+    def embedded(self, spec: RuntimeSpec) -> EmbeddedServer:
         if spec not in self._embedded:
             from forge.runtime import EmbeddedServer
 

@@ -17,7 +17,7 @@ class Arming:
         self.unarmed: set[Watchdog] = set()
         self._is_due = False
 
-    def add(self, watchdog: "Watchdog") -> None:
+    def add(self, watchdog: Watchdog) -> None:
         self.unarmed.add(watchdog)
         if not self._is_due:
             self._is_due = True

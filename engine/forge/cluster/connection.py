@@ -5,6 +5,7 @@ import os
 import secrets
 import signal
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
@@ -23,6 +24,9 @@ _HINT = "Give local, auto, or the head node's HOST:PORT, and run forge on a node
 @contextmanager
 def connected(address: str) -> Iterator[type[Runner]]:
     if find_spec("ray") is None:
+        if sys.version_info >= (3, 15):
+            hint = "Ray has no build for this Python yet. Install forge and its 'ray' extra with Python 3.14."
+            raise UsageError(Problem("--ray needs Python 3.14", hint=hint))
         raise missing_extra("ray", "--ray")
     variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_COLOR_PREFIX": "0"}
     if address == "local":

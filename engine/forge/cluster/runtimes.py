@@ -122,7 +122,7 @@ class NodeServers(EmbeddedServer):
             async for piece in pieces:
                 await response.write(await piece)
             return response
-        except (asyncio.CancelledError, ConnectionError):
+        except asyncio.CancelledError, ConnectionError:
             ray.cancel(pieces)
             raise
         finally:

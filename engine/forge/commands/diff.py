@@ -24,7 +24,7 @@ def diff(old: Path, new: Path, keys: tuple[str, ...], max_drop: float) -> None:
     from forge.results.text import flip_of, in_combination, overlap_of
     from forge.runs import diffing
 
-    def show(row: "Row", check: str, _: "Comparison", flip: "Flip") -> None:
+    def show(row: Row, check: str, _: Comparison, flip: Flip) -> None:
         click.echo(flip_of(flip, f" {one_line(check)}{in_combination(row['_forge']['matrix'])}"))
 
     overlap, comparisons = diffing.diff(old, new, list(keys), max_drop, show)

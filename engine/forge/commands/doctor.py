@@ -45,7 +45,7 @@ def doctor(pipeline: Path | None, registry: Path | None) -> None:
     raise click.exceptions.Exit(3 if count else 0)
 
 
-def _details(finding: "Finding", shown: "Callable[[str], str]") -> Iterator[str]:
+def _details(finding: Finding, shown: Callable[[str], str]) -> Iterator[str]:
     server = finding.server
     kind = f"; {server.kind}, {finding.endpoint.api or server.api} dialect" if server else ""
     yield shown(finding.health + kind)
@@ -65,7 +65,7 @@ def _details(finding: "Finding", shown: "Callable[[str], str]") -> Iterator[str]
         table.insert(0, ["model", "loaded", "window", "max window", "slots", "vision"])
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         for cells in table:
-            yield "  ".join(map(str.ljust, cells, widths)).rstrip()
+            yield "  ".join(map(str.ljust, cells, widths, strict=True)).rstrip()
     if len(others) > _MOST_OTHER_MODELS:
         yield f"and {len(others) - _MOST_OTHER_MODELS:,} more"
     for fix in finding.fixes:

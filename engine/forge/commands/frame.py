@@ -10,13 +10,11 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from forge.core.errors import CallError, SetupError, UsageError
-
-CommandT = TypeVar("CommandT", bound=Callable[..., Any])
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -53,7 +51,7 @@ class Commands(click.Group):
             if not logs_as_json():
                 raise
             code, message = error.exit_code, f"error: {error.format_message()}"
-        except (click.exceptions.Exit, click.Abort, BrokenPipeError):
+        except click.exceptions.Exit, click.Abort, BrokenPipeError:
             raise
         except Exception as error:
             import traceback
@@ -127,7 +125,7 @@ log_option = click.option(
 RESULT_FILES = ("output", "junit", "summary", "report", "baseline")
 
 
-def result_options(command: CommandT) -> CommandT:
+def result_options[T: Callable[..., Any]](command: T) -> T:
     """Where the rows and the verdicts go."""
     for option in (
         click.option("--report", type=FILE, help="Write a report as one HTML file."),
@@ -140,7 +138,7 @@ def result_options(command: CommandT) -> CommandT:
     return command
 
 
-def job_options(command: CommandT) -> CommandT:
+def job_options[T: Callable[..., Any]](command: T) -> T:
     """The arguments that make a JobOptions."""
     for option in (
         log_option,

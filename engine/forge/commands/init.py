@@ -13,7 +13,7 @@ _STARTER = Path(__file__).with_name("starter")
 _EMBEDDED = """\
   # A tiny model that forge downloads and runs itself. For real work, use a line such as:
   #   local: {url: "http://localhost:11434", model: "qwen3:8b"}
-  #   local: {url: "https://api.openai.com/v1", model: gpt-4o-mini, api_key_env: OPENAI_API_KEY}
+  #   local: {url: "https://api.openai.com/v1", model: gpt-6-luna, api_key_env: OPENAI_API_KEY}
   local: {runtime: {model: "hf:HuggingFaceTB/SmolLM2-135M-Instruct"}}"""
 
 

@@ -84,7 +84,7 @@ def complain(message: str, exit_code: int, **fields: Any) -> None:
     log.error("%s", message, extra={"data": {"event": "error", "exit_code": exit_code, **fields}})
 
 
-def log_summary(lines: Iterable[str], summary: "Summary") -> None:
+def log_summary(lines: Iterable[str], summary: Summary) -> None:
     figures = ("exit_code", "rows", "ok", "failed", "pending", "calls", "reused", "seconds", "output", "stop")
     data = {name: getattr(summary, name) for name in (*figures, "causes", "combinations")}
     usage = ("calls", "failed_calls", "input_tokens", "output_tokens", "usd")

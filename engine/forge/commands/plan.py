@@ -34,13 +34,13 @@ def plan(run_code: bool, **options: Any) -> None:
         say(plan_lines(planner), job.pipeline.config)
 
 
-def existing_store(config: "Config") -> "closing[Store]":
+def existing_store(config: Config) -> closing[Store]:
     from forge.call.store import Store
 
     return closing(Store(config.store_folder, config.path, create=False))
 
 
-def say(lines: Iterable[str], config: "Config") -> None:
+def say(lines: Iterable[str], config: Config) -> None:
     from forge.replay.wording import harmless
 
     click.echo("\n".join(harmless(lines, config.settings)).rstrip())

@@ -20,7 +20,7 @@ def row_printer(stdout: TextIO, *, is_sealed: bool = False) -> Callable[[bytes],
     return stdout.buffer.write
 
 
-def conclude(summary: "Summary") -> None:
+def conclude(summary: Summary) -> None:
     from forge.commands.logs import log_summary
     from forge.results.terminal import summary_lines
 
@@ -30,7 +30,7 @@ def conclude(summary: "Summary") -> None:
     raise click.exceptions.Exit(summary.exit_code)
 
 
-def _append_markdown(summary: "Summary", page: Path) -> None:
+def _append_markdown(summary: Summary, page: Path) -> None:
     from forge.commands.logs import log
     from forge.results.markdown import markdown_of
 

@@ -57,7 +57,7 @@ def run(fresh: bool, batch: bool, ray: str | None, metrics_port: int | None, **o
     conclude(summary)
 
 
-def _runner(ray: str | None) -> "AbstractContextManager[type[Runner]]":
+def _runner(ray: str | None) -> AbstractContextManager[type[Runner]]:
     from forge.runs.runner import Runner
 
     if ray is None:
@@ -67,7 +67,7 @@ def _runner(ray: str | None) -> "AbstractContextManager[type[Runner]]":
     return connected(ray)
 
 
-def _shard(given: str | None, own_limits: bool) -> "Shard | None":
+def _shard(given: str | None, own_limits: bool) -> Shard | None:
     from forge.runs.shards import Shard
 
     if given is None:
@@ -82,7 +82,7 @@ def _shard(given: str | None, own_limits: bool) -> "Shard | None":
     return Shard(int(found[1]), int(found[2]), own_limits)
 
 
-async def _watched(execution: "Execution", stdout: TextIO, *, rows_go_to_terminal: bool) -> "Summary":
+async def _watched(execution: Execution, stdout: TextIO, *, rows_go_to_terminal: bool) -> Summary:
     import asyncio
 
     from forge.commands.progress import Progress

@@ -3,14 +3,12 @@
 import sys
 from collections.abc import Coroutine
 from contextlib import suppress
-from typing import Any, TypeVar
-
-ResultT = TypeVar("ResultT")
+from typing import Any
 
 _ENOUGH_OPEN_FILES = 16_384
 
 
-def run_loop(main: Coroutine[Any, Any, ResultT]) -> ResultT:
+def run_loop[T](main: Coroutine[Any, Any, T]) -> T:
     if sys.platform == "win32":
         import asyncio
 

@@ -1,16 +1,14 @@
 """Checks a stage's or a step's `with`."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import ValidationError, convert
 
 from forge.core.errors import Problem, UsageError, suggest
 
-OptionsT = TypeVar("OptionsT")
 
-
-def checked_options(options: Mapping[str, Any], kind: type[OptionsT]) -> OptionsT:
+def checked_options[T](options: Mapping[str, Any], kind: type[T]) -> T:
     """An unknown key is refused whatever `kind` says: a typo must not quietly leave a default."""
     if options:
         from msgspec.inspect import type_info

@@ -7,7 +7,7 @@ when the run ends.
 
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol
 
 from msgspec import Struct
 
@@ -17,9 +17,6 @@ from forge.core.events import StreamEvent
 from forge.core.options import checked_options
 from forge.core.servers import Http, HttpRequest, HttpResponse, ServerInfo, Target
 from forge.core.settings import Endpoint, Route, Settings
-
-StageT = TypeVar("StageT")
-OptionsT = TypeVar("OptionsT")
 
 
 class Discovery(Protocol):
@@ -171,7 +168,7 @@ class Metrics(Protocol):
         """Everything so far, in Prometheus's text format."""
 
 
-class StageContext(Struct, Generic[StageT], frozen=True):
+class StageContext[StageT](Struct, frozen=True):
     """What a stage's factory is given."""
 
     options: Mapping[str, Any]
@@ -182,9 +179,9 @@ class StageContext(Struct, Generic[StageT], frozen=True):
     stage: Callable[[str], Any]
     """The run's object for another stage, by its name in `stages`; `translation:API` for a dialect."""
 
-    def options_as(self, kind: type[OptionsT]) -> OptionsT:
+    def options_as[OptionsT](self, kind: type[OptionsT]) -> OptionsT:
         """`options` checked against a dataclass or msgspec Struct."""
         return checked_options(self.options, kind)
 
 
-StageFactory = Callable[[StageContext[StageT]], StageT]
+type StageFactory[StageT] = Callable[[StageContext[StageT]], StageT]

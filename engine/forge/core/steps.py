@@ -3,12 +3,11 @@
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from forge.core.chat import Message
 from forge.core.events import StreamEvent
 
-OptionsT = TypeVar("OptionsT")
 Names = Mapping[str, Any]
 """What templates and expressions can see for one row."""
 
@@ -66,7 +65,7 @@ class StepSetup(Protocol):
     def folder(self) -> Path:
         """The pipeline's folder, which its paths are relative to."""
 
-    def options_as(self, kind: type[OptionsT]) -> OptionsT:
+    def options_as[T](self, kind: type[T]) -> T:
         """`options` checked against a dataclass or msgspec Struct."""
 
     def template(self, source: str) -> Callable[[Names], str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import ValidationError, convert, json
 from msgspec.structs import replace
@@ -18,8 +18,6 @@ from forge.pipeline.scope import Scope
 from forge.steps.answers import AnswerSchema
 from forge.steps.asker import ModelAsker
 from forge.steps.tools import Tool
-
-ValueT = TypeVar("ValueT")
 
 SAMPLING_KEYS = (
     *("temperature", "top_p", "top_k", "frequency_penalty", "presence_penalty", "repeat_penalty"),
@@ -60,7 +58,7 @@ class Keys:
     def __getitem__(self, key: str) -> tuple[Any, KeyPath]:
         return self.values[key], self.paths[key]
 
-    def over(self, layer: dict[str, Any], path: KeyPath, scope: Scope) -> "Keys":
+    def over(self, layer: dict[str, Any], path: KeyPath, scope: Scope) -> Keys:
         """These keys, beaten by the layer's preset, which the layer's own keys beat."""
         merged = Keys()
         beaten = {key for rivals in RIVAL_KEYS if layer.keys() & set(rivals) for key in rivals}
@@ -87,7 +85,7 @@ class Keys:
         self.values |= layer
         self.paths |= {key: (*path, key) for key in layer}
 
-    def compiled(self, key: str, compile: Callable[[Any, KeyPath], ValueT], scope: Scope) -> ValueT | None:
+    def compiled[T](self, key: str, compile: Callable[[Any, KeyPath], T], scope: Scope) -> T | None:
         """None if the key is absent or has a problem, which is then reported."""
         if key in self:
             with scope.config.document.at(*self.paths[key]):

@@ -1,7 +1,7 @@
 """Compiles the templates of one step, check or export, and notes what they name."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,8 +12,6 @@ from forge.core.yaml12 import KeyPath
 from forge.pipeline.config import Config
 from forge.pipeline.document import read_text
 from forge.templating.compiler import Compiled, Compiler, Expression, Template, sole_expression
-
-CompiledT = TypeVar("CompiledT", bound=Compiled)
 
 
 class Use(Struct, frozen=True):
@@ -94,6 +92,6 @@ class Scope:
             return self.value(given, path)
         return lambda names: given
 
-    def _noted(self, compiled: CompiledT, path: KeyPath, is_optional: bool = False) -> CompiledT:
+    def _noted[T: Compiled](self, compiled: T, path: KeyPath, is_optional: bool = False) -> T:
         self.uses.append(Use(compiled, path, True, self.locals, is_optional=is_optional))
         return compiled

@@ -11,7 +11,7 @@ from forge.core import limits
 from forge.core.errors import CallError, ErrorCode, Problem, SetupError, UsageError, suggest
 from forge.core.options import checked_options
 from forge.core.settings import Route
-from forge.core.steps import Names, OptionsT, Step
+from forge.core.steps import Names, Step
 from forge.core.yaml12 import KeyPath
 from forge.pipeline.asking import ASKING_KEYS, AskerBuilder, Keys
 from forge.pipeline.scope import Scope, Use
@@ -123,7 +123,7 @@ class StepCompiler:
         self._schema = builder.fixed_schema
         return asker
 
-    def _plugin_step(self) -> "PluginStep | None":
+    def _plugin_step(self) -> PluginStep | None:
         step = None
         with self._document.at(*self._path, "uses"):
             factory = self._scope.config.plugins.find("steps", self._kind, "step kind")
@@ -142,7 +142,7 @@ class StepCompiler:
     def folder(self) -> Path:
         return self._scope.config.folder
 
-    def options_as(self, kind: type[OptionsT]) -> OptionsT:
+    def options_as[T](self, kind: type[T]) -> T:
         return checked_options(self.options, kind)
 
     def template(self, source: str) -> Callable[[Names], str]:
@@ -170,7 +170,7 @@ class PluginStep(Struct):
     async def __call__(self, context: Context) -> Any:
         try:
             return plain(await self.step(context))
-        except (CallError, NeedsSkippedStep, SetupError):
+        except CallError, NeedsSkippedStep, SetupError:
             raise
         except (Exception, SystemExit) as error:
             raise CallError(ErrorCode.STEP, f"{type(error).__name__}: {error}") from error

@@ -52,4 +52,4 @@ def table(rows: list[list[str]]) -> Iterator[str]:
     """Names on the left, figures on the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for name, *figures in rows:
-        yield "  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]).rstrip()
+        yield "  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:], strict=True)]).rstrip()

@@ -107,7 +107,7 @@ def _folders(store_folder: Path) -> list[Path]:
 def _read(folder: Path) -> Record | None:
     try:
         record = json.decode((folder / RECORD).read_bytes(), type=Record)
-    except (OSError, ValueError, MsgspecError):
+    except OSError, ValueError, MsgspecError:
         return None
     return record if record.version == VERSION else None
 

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, closing, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -22,8 +22,6 @@ from forge.runs.intake import Intake, take_in
 from forge.runs.row import Graph, Task
 from forge.runs.scratch import Occurrences, scratch_folder
 from forge.runs.shards import Shard, Share, take_share
-
-T = TypeVar("T")
 
 
 class JobOptions(Struct, frozen=True):
@@ -109,7 +107,7 @@ def open_job(options: JobOptions) -> Iterator[Job]:
 
 
 @asynccontextmanager
-async def aside(opening: AbstractContextManager[T]) -> AsyncIterator[T]:
+async def aside[T](opening: AbstractContextManager[T]) -> AsyncIterator[T]:
     """Opens a job without holding up the event loop."""
     with ExitStack() as stack:
         yield await asyncio.to_thread(stack.enter_context, opening)

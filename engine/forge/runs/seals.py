@@ -135,6 +135,6 @@ def read_seal(file: BinaryIO) -> tuple[Seal | None, int]:
     start = tail.rfind(b"\n") + 1
     try:
         seal = json.decode(tail[start:], type=_Line).seal if tail.startswith(_START, start) else None
-    except (MsgspecError, ValueError):
+    except MsgspecError, ValueError:
         seal = None
     return seal, offset + start

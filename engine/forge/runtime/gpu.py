@@ -18,7 +18,7 @@ _CONTEXT_SHARE = 0.2
 def find_gpus() -> list[Gpu]:
     try:
         shown = subprocess.run(_QUERY, capture_output=True, encoding="utf-8", timeout=10, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
+    except OSError, subprocess.SubprocessError:
         return []
     rows = ([cell.strip() for cell in line.rsplit(",", 2)] for line in shown.splitlines())
     return [
@@ -32,7 +32,7 @@ def suggest_layers(gpus: list[Gpu], model: LocalModel | None) -> int | None:
     """From total memory, not free: the model that this one would replace may be holding some."""
     try:
         blocks = layer_count(model.path) if gpus and model else None
-    except (CallError, OSError):
+    except CallError, OSError:
         return None  # Starting it will say what is wrong with the file.
     if not model or not blocks:
         return None

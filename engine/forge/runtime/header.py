@@ -26,7 +26,7 @@ def _model_number(path: Path, name: bytes) -> int | None:
             raise unusable(f"{path} is not a GGUF file")
         try:
             return _find_number(stream, name)
-        except (struct.error, KeyError, ValueError, OverflowError, RecursionError, OSError):
+        except struct.error, KeyError, ValueError, OverflowError, RecursionError, OSError:
             raise unusable(f"{path} is a damaged or incomplete GGUF file") from None
 
 

@@ -67,7 +67,7 @@ def receipt_path(reference: HubReference) -> Path:
 def read_receipt(reference: HubReference) -> Receipt | None:
     try:
         return msgspec.json.decode(receipt_path(reference).read_bytes(), type=Receipt)
-    except (OSError, msgspec.DecodeError):
+    except OSError, msgspec.DecodeError:
         return None
 
 

@@ -3,7 +3,7 @@
 import os
 import sys
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -25,9 +25,6 @@ class Preferences(Struct, frozen=True, forbid_unknown_fields=True):
     models_folder: str | None = None
 
 
-SavedT = TypeVar("SavedT", SavedRuntime, Preferences)
-
-
 def preferences_path() -> Path:
     home = os.environ.get("APPDATA" if sys.platform == "win32" else "XDG_CONFIG_HOME")
     return Path(home or Path.home() / ".config") / "forge" / "models.json"
@@ -37,10 +34,10 @@ def load_preferences() -> Preferences:
     return load(preferences_path(), Preferences)
 
 
-def load(path: Path, kind: type[SavedT]) -> SavedT:
+def load[T: (SavedRuntime, Preferences)](path: Path, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=kind)
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return kind()
     except (OSError, ValueError, msgspec.DecodeError) as error:
         hint = "Mend or delete the file. This forge reads version 1."

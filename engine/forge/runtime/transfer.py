@@ -81,7 +81,7 @@ def _reporter(file: str, size: int) -> Any:
         def __init__(self, initial: int = 0, **_: Any) -> None:
             self._done = initial
 
-        def __enter__(self) -> "Reporter":
+        def __enter__(self) -> Reporter:
             return self
 
         def __exit__(self, *_: object) -> None:

@@ -38,7 +38,7 @@ async def listing_of(endpoint: Endpoint, governor: Governor) -> ServerInfo | Non
     try:
         async with asyncio.timeout(_PATIENCE_SECONDS):
             return (await servers.reach(endpoint))[1]
-    except (CallError, TimeoutError):
+    except CallError, TimeoutError:
         return None
 
 

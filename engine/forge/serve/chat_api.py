@@ -18,7 +18,6 @@ A refusal is 400, 404 or 500, with {error: {message}}.
 import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TypeVar
 
 from aiohttp import web
 from msgspec import DecodeError, json
@@ -31,7 +30,6 @@ from forge.core.errors import ForgeError, UsageError
 from forge.serve.chat_choices import choices
 from forge.serve.host import HOST
 
-BodyT = TypeVar("BodyT")
 Handler = Callable[[web.Request, Archive], Awaitable[web.StreamResponse]]
 
 
@@ -66,7 +64,7 @@ def _json(value: object, status: int = 200) -> web.Response:
     return web.Response(body=json.encode(value), status=status, content_type="application/json")
 
 
-async def _body(request: web.Request, kind: type[BodyT]) -> BodyT:
+async def _body[T](request: web.Request, kind: type[T]) -> T:
     try:
         return json.decode(await request.read(), type=kind)
     except (DecodeError, UnicodeError) as error:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class ManagedModel:
-    def __init__(self, host: "Host") -> None:
+    def __init__(self, host: Host) -> None:
         self._host = host
         self._path = host.config.store_folder / "runtime.json"
         self._saved = load(self._path, SavedRuntime)

@@ -40,7 +40,7 @@ class AnswerSchema:
         resource = Resource.from_contents(schema, DRAFT202012)
         try:
             _check_keywords(resource, Registry().resolver_with_root(resource), {*kind.VALIDATORS, *_NOTES})
-        except (AttributeError, TypeError):  # `referencing` trusts whatever it walks into to be a schema.
+        except AttributeError, TypeError:  # `referencing` trusts whatever it walks into to be a schema.
             raise ValueError("a $ref or a keyword of an old draft leads to no schema") from None
         _check_patterns(list(_subschemas(resource)))
         self.schema = schema
@@ -131,7 +131,7 @@ def _decode(text: str) -> Any:
         blocks = [whole[1]]
     try:
         return json.decode(blocks[0])
-    except (IndexError, DecodeError, RecursionError):
+    except IndexError, DecodeError, RecursionError:
         raise Miss(f"The reply is not JSON ({cause})") from None
 
 

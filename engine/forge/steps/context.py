@@ -72,7 +72,7 @@ class Record(Struct):
     replies: list[Reply] = []
     repairs: int = 0
 
-    def add(self, other: "Record") -> None:
+    def add(self, other: Record) -> None:
         self.replies += other.replies
         self.repairs += other.repairs
 

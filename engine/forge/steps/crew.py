@@ -2,11 +2,8 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from typing import TypeVar
 
 from forge.core import limits
-
-JobT = TypeVar("JobT")
 
 _MOST_HELD = 24 * limits.MB
 
@@ -24,12 +21,12 @@ class Window:
         return self.held > self._most_held
 
 
-def side_by_side(work: Callable[[JobT], Awaitable[None]], jobs: Sequence[JobT]) -> Awaitable[None]:
+def side_by_side[T](work: Callable[[T], Awaitable[None]], jobs: Sequence[T]) -> Awaitable[None]:
     """Do a few jobs at once."""
     return work(jobs[0]) if len(jobs) == 1 else share(iter(jobs), work, Window(len(jobs) - 1))
 
 
-async def share(jobs: Iterator[JobT], work: Callable[[JobT], Awaitable[None]], window: Window) -> None:
+async def share[T](jobs: Iterator[T], work: Callable[[T], Awaitable[None]], window: Window) -> None:
     """Do every job. One worker always runs, so nested use cannot deadlock; more join while there is room."""
     is_hiring = False
 

@@ -173,7 +173,7 @@ def strict_number(convert: Callable[[Any], Any]) -> Callable[..., Any]:
         for attempt in (convert, lambda text: convert(float(text))):
             try:
                 return attempt(defined(value))
-            except (TypeError, ValueError):
+            except TypeError, ValueError:
                 continue
         if default is ...:
             raise ValueError(f"{shown(value)} is not a number")

@@ -28,7 +28,7 @@ class Batch:
 
 
 class _Routes:
-    def __init__(self, server: "FakeServer") -> None:
+    def __init__(self, server: FakeServer) -> None:
         self._server = server
         self._files: dict[str, bytes] = {}
 

@@ -124,7 +124,7 @@ class FakeServer(Machine):
             async with self._slots:
                 delivery = ChatDelivery(request, self._kind, call, wire, await self._kind.prepare(call))
                 return await delivery.perform(await self._next_action(call))
-        except (asyncio.CancelledError, ConnectionError):
+        except asyncio.CancelledError, ConnectionError:
             call.disconnected = self._listener is not None
             raise
         finally:

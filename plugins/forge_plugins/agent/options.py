@@ -1,7 +1,7 @@
 """The agent's `with`."""
 
 import re
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct, ValidationError, convert, structs
 
@@ -42,14 +42,11 @@ class Specialist(Role, kw_only=True):
     schema: dict[str, Any] | Text | None = None
 
 
-RoleT = TypeVar("RoleT", bound=Role)
-
-
 def checked_roles(options: Options) -> tuple[Role, dict[str, Specialist]]:
     """Raises UsageError with the problems of all of them."""
     problems: list[Problem] = []
 
-    def checked(given: Any, kind: type[RoleT], place: str) -> RoleT:
+    def checked[T: Role](given: Any, kind: type[T], place: str) -> T:
         known = kind.__struct_fields__
         for key in given if isinstance(given, dict) else ():
             if key not in known:

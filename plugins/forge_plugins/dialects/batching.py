@@ -1,15 +1,13 @@
 """What the providers' batch APIs have in common."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import Struct, json
 
 from forge import CallError, ErrorCode, Http, HttpRequest, HttpResponse, Target
 from forge_plugins.dialects.addresses import key_headers
 from forge_plugins.dialects.failures import BAD_JSON, classify
-
-T = TypeVar("T")
 
 _ANSWER_SECONDS = 60
 
@@ -33,13 +31,13 @@ class ProviderBatches:
         timeout = _ANSWER_SECONDS if body is None else endpoint.timeout.total
         return await self._http.fetch(endpoint, url, headers=headers, json=body, timeout=timeout)
 
-    def _read(self, response: HttpResponse, kind: type[T]) -> T:
+    def _read[T](self, response: HttpResponse, kind: type[T]) -> T:
         if response.status != 200:
             raise classify(response, self._target)
         return decoded(response.body, kind)
 
 
-def decoded(data: bytes, kind: type[T]) -> T:
+def decoded[T](data: bytes, kind: type[T]) -> T:
     try:
         return json.decode(data, type=kind)
     except BAD_JSON as error:

@@ -2,19 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Generic, TypeVar
 
 from forge import CallError, ErrorCode, Finish, FinishReason, StreamEvent, Usage, UsageReport
 from forge_plugins.dialects.blocks import Blocks
 from forge_plugins.dialects.failures import BAD_JSON, excerpt, not_a_reply
 from forge_plugins.dialects.framing import Framing, WholeBody
 
-ChunkT = TypeVar("ChunkT")
 Count = int | None
 
 
-class JsonTranslator(ABC, Generic[ChunkT]):
-    def __init__(self, framing: Framing, decode: Callable[[bytes], ChunkT]) -> None:
+class JsonTranslator[T](ABC):
+    def __init__(self, framing: Framing, decode: Callable[[bytes], T]) -> None:
         self._framing = framing
         self._decode = decode
         self._streamed = not isinstance(framing, WholeBody)
@@ -80,7 +78,7 @@ class JsonTranslator(ABC, Generic[ChunkT]):
         self._blocks.close()
 
     @abstractmethod
-    def _read(self, chunk: ChunkT, payload: bytes) -> None: ...
+    def _read(self, chunk: T, payload: bytes) -> None: ...
 
     @abstractmethod
     def _usage(self) -> Usage | None: ...

@@ -146,7 +146,7 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
     try:
         date = parsedate_tz(headers["retry-after"])
         return max(0.0, mktime_tz(date) - time.time()) if date else None
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         return None
 
 

@@ -59,7 +59,7 @@ class Line(Struct, frozen=True):
             return Answer(route, fault=fault)
         try:
             return Answer(route, response.status, json.decode(response.body))
-        except (DecodeError, UnicodeDecodeError, RecursionError):
+        except DecodeError, UnicodeDecodeError, RecursionError:
             return Answer(route, response.status)
 
     async def native(self, path: str, body: Any = None) -> Answer:

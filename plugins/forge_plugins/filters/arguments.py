@@ -1,11 +1,9 @@
 """Checks of what a filter is given."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import json
-
-FilterT = TypeVar("FilterT", bound=Callable[..., Any])
 
 
 def shown(value: Any) -> str:
@@ -18,7 +16,7 @@ def require(kind: type[str] | type[list[Any]], value: Any, filter: str) -> None:
         raise TypeError(f"{filter} needs {'text' if kind is str else 'a list'}, not {shown(value)}")
 
 
-def takes_text(filter: FilterT) -> FilterT:
+def takes_text[T: Callable[..., Any]](filter: T) -> T:
     """Lets forge try the filter's literal arguments, on empty text, before any call."""
     vars(filter)["trial_value"] = ""
     return filter

@@ -38,7 +38,10 @@ class ParquetReader(_Parquet):
                     if count > 1:
                         raise refusal(source, None, f"{count} columns are named '{name}'", "Rename them.")
                 for batch in file.iter_batches(_batch_rows(file.metadata, source), use_threads=False):
-                    names, columns = batch.schema.names, map(self._values, batch.schema, batch.columns)
+                    names, columns = (
+                        batch.schema.names,
+                        map(self._values, batch.schema, batch.columns, strict=True),
+                    )
                     yield from (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
         except (self._arrow.ArrowException, ValueError, OverflowError) as error:
             fix = "Check that the file is whole, or export it as JSONL."

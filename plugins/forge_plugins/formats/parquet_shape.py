@@ -63,7 +63,7 @@ class Shape:
         # Parquet has no struct without fields.
         return self._mixed or (self._kind is dict and self._depth > 0 and not self._children)
 
-    def _child(self, name: str) -> "Shape":
+    def _child(self, name: str) -> Shape:
         if name not in self._children:
             self._children[name] = Shape(self._depth + 1)
         return self._children[name]

@@ -21,7 +21,7 @@ _PIECE_CHARS = 8192
 """tiktoken's time grows with the square of an unbroken run, and a very long one makes it panic."""
 
 
-def estimate(request: Request, target: Target, encoding: "Encoding | None") -> int:
+def estimate(request: Request, target: Target, encoding: Encoding | None) -> int:
     """The likely count, by `encoding` or else by length."""
     total = _REPLY_OPENING_TOKENS + _FRAME_TOKENS * len(request.messages)
     for text in _texts(request):
@@ -56,7 +56,7 @@ def _texts(request: Request) -> Iterator[str]:
         yield json.encode(request.tools).decode()
 
 
-def _encoded(text: str, encoding: "Encoding") -> int:
+def _encoded(text: str, encoding: Encoding) -> int:
     total = start = 0
     while start < len(text):
         end = start + _PIECE_CHARS

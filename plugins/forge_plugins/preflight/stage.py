@@ -97,7 +97,7 @@ class WindowPreflight:
         tokens = await asyncio.to_thread(fewest_input_tokens, request, window.room)
         return tokens, f"at least {tokens:,}"
 
-    async def _encoding(self, name: str | None, target: Target) -> "Encoding | None":
+    async def _encoding(self, name: str | None, target: Target) -> Encoding | None:
         return await self._tokenizers.get(name or FOR_OTHER_MODELS, download=not target.endpoint.is_local)
 
     def _window(self, request: Request, target: Target) -> Window | None:

@@ -19,7 +19,7 @@ _SECONDS_BETWEEN_NOTICES = 15
 class Feed(Struct, frozen=True):
     """A lane as one member of one pool."""
 
-    gate: "Gate"
+    gate: Gate
     lane: Lane
     queue: Queue
     member: int

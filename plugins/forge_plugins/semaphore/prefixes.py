@@ -24,7 +24,7 @@ Messages = tuple[Message, ...]
 class Group:
     """The calls whose requests agree on their first `depth` characters."""
 
-    def __init__(self, parent: "Group | None" = None, key: str = "", sample: Messages = (), length: int = 0):
+    def __init__(self, parent: Group | None = None, key: str = "", sample: Messages = (), length: int = 0):
         self.parent = parent
         self.depth = length - length % BLOCK
         self.waiting = 0
@@ -43,7 +43,7 @@ class Group:
         """What all its requests start with. Empty until there are two, to spare a copy of each prompt."""
         self._mark = 0
 
-    def upward(self) -> Iterator["Group"]:
+    def upward(self) -> Iterator[Group]:
         """This group and those around it, less the root."""
         group = self
         while group.parent is not None:
@@ -58,7 +58,7 @@ class Group:
                 length = group._mark
         return length
 
-    def group_for(self, messages: Messages) -> "Group":
+    def group_for(self, messages: Messages) -> Group:
         """The narrowest group for a request. It is kept until `forget`."""
         group, text = self, _text(messages)
         while len(text) >= group.depth + BLOCK:
@@ -79,7 +79,7 @@ class Group:
                 del group.parent._children[group._key]
             group = group.parent
 
-    def add(self, ticket: "Ticket") -> None:
+    def add(self, ticket: Ticket) -> None:
         heappush(self._line, (ticket.arrival, ticket.number, ticket))
         group: Group | None = self
         while group is not None:
@@ -88,7 +88,7 @@ class Group:
                 group._stand_at(ticket.arrival)
             group = group.parent
 
-    def first(self) -> "Ticket | Group":
+    def first(self) -> Ticket | Group:
         """The earliest in line. A subgroup that a cache follows is left to it while there is other work."""
         line = self._line
         followed = []
@@ -115,7 +115,7 @@ class Group:
         self._place = arrival
         heappush(self.parent._line, (arrival, -id(self), self))
 
-    def _widened_for(self, text: str) -> "Group":
+    def _widened_for(self, text: str) -> Group:
         """This group, or a new one around it, that `text` also fits."""
         own = self._common or _text(self._sample)
         length = _common_length(own, text)
@@ -124,7 +124,7 @@ class Group:
         group._mark = _natural_end(group._common, self._sample)
         return group
 
-    def _enclose(self, own: str, length: int) -> "Group":
+    def _enclose(self, own: str, length: int) -> Group:
         assert self.parent is not None
         outer = self.parent._children[self._key] = Group(self.parent, self._key, self._sample, length)
         outer._users, outer.waiting, outer.followers = self._users, self.waiting, self.followers

@@ -22,12 +22,12 @@ class Ticket(Struct, eq=False):
     """Counts waits in the order in which they began."""
     due: float
     """When it may be passed over no longer."""
-    group: "Group"
-    on_release: Callable[["Ticket", Attempt | None], None]
+    group: Group
+    on_release: Callable[[Ticket, Attempt | None], None]
     waiting: bool = True
     granted: Future[None] | None = None
 
-    lane: "Lane | None" = None
+    lane: Lane | None = None
     """Set while it holds a slot."""
     member: int = 0
     position: int = 0
@@ -36,8 +36,8 @@ class Ticket(Struct, eq=False):
     """The limit finder's trial in which it was granted."""
     episode: int = 0
     """The run of refusals after which it was granted."""
-    charge: "Charge | None" = None
-    returns_to: "list[Group] | None" = None
+    charge: Charge | None = None
+    returns_to: list[Group] | None = None
     """The member's free caches, while this call occupies one."""
 
     @property

@@ -2,7 +2,7 @@
 
 import asyncio
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import ValidationError, convert
 
@@ -16,10 +16,8 @@ from forge.commands.chat_terminal.screen import ReplyView
 from forge.core.errors import UsageError
 from forge.pipeline.config import Config
 
-ValueT = TypeVar("ValueT")
 
-
-def checked(given: Any, kind: type[ValueT]) -> ValueT:
+def checked[T](given: Any, kind: type[T]) -> T:
     try:
         return convert(given, kind)
     except ValidationError as error:

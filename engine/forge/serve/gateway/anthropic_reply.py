@@ -107,7 +107,7 @@ def _tool_uses(reply: Reply) -> list[dict[str, Any]]:
     for call in reply.tool_calls:
         try:
             arguments = json.decode(call.arguments, type=dict[str, Any])
-        except (DecodeError, RecursionError):
+        except DecodeError, RecursionError:
             if reply.finish_reason == "length":
                 continue  # The stop reason says that the reply was cut.
             message = f"the model's arguments for '{call.name}' are not a JSON object"

@@ -1,7 +1,7 @@
 """What reading a request takes in either protocol."""
 
 from base64 import b64decode
-from typing import Annotated, Any, NoReturn, TypeVar
+from typing import Annotated, Any, NoReturn
 
 from msgspec import DecodeError, Meta, Struct, ValidationError, json
 
@@ -10,7 +10,6 @@ from forge.core.chat import Image, Request
 from forge.core.errors import CallError, ErrorCode
 from forge.steps.images import media_type_of
 
-BodyT = TypeVar("BodyT")
 ModelName = Annotated[str, Meta(max_length=limits.MODEL_NAME_CHARS)]
 Count = Annotated[int, Meta(ge=1, le=2**31)]
 
@@ -30,7 +29,7 @@ class Asked(Struct):
     """The tools whose arguments must fit their schema."""
 
 
-def decoded(decoder: json.Decoder[BodyT], body: bytes) -> BodyT:
+def decoded[T](decoder: json.Decoder[T], body: bytes) -> T:
     try:
         return decoder.decode(body)
     except ValidationError as error:

@@ -18,7 +18,7 @@ def packed(value: Any) -> str:
 def unpacked(text: str, field: str, kind: Any = Any) -> Any:
     try:
         return json.decode(urlsafe_b64decode(text.removeprefix(_MARK) + "=="), type=kind)
-    except (ValueError, DecodeError, RecursionError):
+    except ValueError, DecodeError, RecursionError:
         refuse(field, "it is not as forge gave it")
 
 

@@ -21,7 +21,7 @@ _REASONS: dict[str, FinishReason] = {
 class _Part(Struct):
     type: str = "text"
     text: str | None = None
-    thinking: "str | list[_Part] | None" = None
+    thinking: str | list[_Part] | None = None
     refusal: str | None = None
 
 
