@@ -216,3 +216,14 @@ def test_diff_does_not_take_a_changed_step_for_another_row(run, run_forge):
     assert (result.exit_code, "--key" in result.stderr) == (2, True)
     assert run_forge("diff", "old.jsonl", "new.jsonl", "--key", "id").exit_code == 1
     assert "Did you mean 'id'" in run_forge("diff", "old.jsonl", "new.jsonl", "--key", "ID").stderr
+
+
+@pytest.mark.parametrize(("when", "broke"), [("id == 10", 6), ("id > 4", 1)])
+def test_a_row_that_is_no_longer_checked_is_a_miss(record, compare, wrong, summary, run_forge, when, broke):
+    wrong.update({"q1", "q2", "q3"})
+    record()
+    result = compare(PIPELINE % (", key: id", f", when: {when}"))
+    assert (result.exit_code, "no longer checked" in result.stderr) == (1, True)
+    found = summary()["combinations"][0]["checks"]["right"]["baseline"]
+    assert (found["broke"], found["unchecked"], found["new"]["checked"]) == (broke, broke + 3, 10)
+    assert run_forge("diff", "old.jsonl", "new.jsonl").exit_code == 1

@@ -63,6 +63,8 @@ class Comparison(Struct):
     """The first of the flipped rows, those that broke ahead of those that were fixed."""
     rows: int = 0
     """How many rows matched, those that the check skipped included."""
+    unchecked: int = 0
+    """Rows that had a result in the baseline and are skipped now. Each is a miss in `new`."""
 
     @property
     def drop(self) -> float | None:
@@ -198,10 +200,14 @@ class Summary(Struct):
         return self.stop is None and not self.pending
 
     @property
+    def has_too_many_failures(self) -> bool:
+        return any(each.failed > each.may_fail for each in self.combinations)
+
+    @property
     def exit_code(self) -> int:
         if self.stop is not None and self.stop.exit_code != 4:
             return self.stop.exit_code
-        if any(each.failed > each.may_fail for each in self.combinations):
+        if self.has_too_many_failures:
             return 3
         if not self.is_complete:
             return 4 if self.stop else 3

@@ -42,6 +42,8 @@ def change_of(comparison: Comparison) -> str:
         return f"nothing to compare, {rates}"
     change = f"{'fell' if drop > 0 else 'rose'} {abs(drop) * 100:.3g} points" if drop else "level"
     flips = f"{comparison.broke:,} broke, {comparison.fixed:,} fixed"
+    if comparison.unchecked:
+        flips += f"; {counted(comparison.unchecked, 'row')} no longer checked, counted as missed"
     return f"{change}, {rates}; {flips}; may fall {comparison.max_drop * 100:g} points"
 
 

@@ -56,9 +56,10 @@ class Baseline:
         return overlap, comparisons
 
     def _rows_to_come(self) -> Iterator[Row]:
-        for row in self._job.intake.rows:
+        for number, row in enumerate(self._job.intake.rows, 1):
             for variant in self._job.pipeline.variants:
-                yield row | {"_forge": {"status": "ok", "checks": {}, "matrix": variant.matrix, "steps": {}}}
+                facts = {"row": number, "status": "ok", "checks": {}, "matrix": variant.matrix, "steps": {}}
+                yield row | {"_forge": facts}
 
     def close(self) -> None:
         self._earlier.close()

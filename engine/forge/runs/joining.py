@@ -106,6 +106,10 @@ class Earlier:
                 for name, comparison in comparisons(place, row).items():
                     passed, passes = old_checks.get(name), facts["checks"].get(name)
                     comparison.rows += 1
+                    if passed is not None and passes is None:
+                        # Leaving it out would hide a lost pass, or let a dropped miss make up for one.
+                        comparison.unchecked += 1
+                        passes = False
                     comparison.old.count(passed, old_by_fallback)
                     comparison.new.count(passes, is_by_fallback(facts))
                     if passed is not None and passes is not None and passed != passes:
