@@ -39,7 +39,7 @@ from forge.core.events import (
     UsageReport,
 )
 from forge.core.extras import missing_extra
-from forge.core.formats import Reader, Row, RowFile, Source, Writer
+from forge.core.formats import Reader, Row, RowFile, Source, Writer, refuse_binary
 from forge.core.hookspecs import Observer, hookimpl
 from forge.core.patterns import compile_pattern
 from forge.core.servers import Http, HttpRequest, HttpResponse, ModelInfo, ServerInfo, Target
@@ -158,6 +158,7 @@ __all__ = [
     "limits",
     "load_yaml",
     "missing_extra",
+    "refuse_binary",
     "run",
     "suggest",
     "yaml_items",

@@ -7,6 +7,7 @@ from typing import Any
 
 from forge.core import limits
 from forge.core.errors import CallError, Problem, UsageError
+from forge.core.formats import Source, refuse_binary
 from forge.core.yaml12 import KeyPath
 
 
@@ -18,6 +19,7 @@ def read_text(path: Path, name: str | None = None) -> str:
             data = file.read(limits.PIPELINE_BYTES + 1)
     except OSError as error:
         raise UsageError(f"cannot read {name}: {error.strerror}") from None
+    refuse_binary(data, Source(path, name))
     if len(data) > limits.PIPELINE_BYTES:
         hint = "Put data in the input or under 'files'."
         raise UsageError(

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import msgspec
 
-from forge.core import limits
 from forge.core.errors import Problem, UsageError
 from forge.core.formats import Row, Source
+from forge.pipeline.config import Config
 from forge.pipeline.files import check_exists, reader_for
 from forge.pipeline.model import InputSpec, Pipeline
 from forge.templating.values import plain
@@ -28,10 +28,18 @@ def read_rows(spec: InputSpec, pipeline: Pipeline, scratch: Path) -> Iterator[Ro
         return _given_rows(spec)
     if spec.path is None:
         raise UsageError(Problem("there is no input", hint="Give input a path, or pass -i."))
+    if _is_glob(spec) and spec.format:
+        files = (spec.folder / name for name in _matches(spec))
+        return (row for file in files for row in _rows_in(file, str(file), spec, pipeline))
     if _is_glob(spec):
+        if spec.delimiter or spec.sheet:
+            hint = "Set `format` to read the rows of each file."
+            raise UsageError(
+                Problem("this glob gives a row for each file, with no delimiter or sheet", hint=hint)
+            )
         names = {name for use in pipeline.uses for name in use.names}
         names |= {name for expression in spec.explode.values() for name in expression.names}
-        return _file_rows(spec, pipeline.config.folder, with_text=not names.isdisjoint(("text", "row")))
+        return _file_rows(spec, pipeline.config, with_text=not names.isdisjoint(("text", "row")))
     if spec.path == "-":
         path, name = scratch / "stdin.jsonl", "standard input"
         with path.open("wb") as copy:
@@ -40,6 +48,10 @@ def read_rows(spec: InputSpec, pipeline: Pipeline, scratch: Path) -> Iterator[Ro
         path = spec.folder / spec.path
         name = str(path)
         check_exists(path)
+    return _rows_in(path, name, spec, pipeline)
+
+
+def _rows_in(path: Path, name: str, spec: InputSpec, pipeline: Pipeline) -> Iterator[Row]:
     reader = reader_for(path, pipeline.config.plugins, spec.format)
     return reader.rows(Source(path, name, spec.encoding, spec.delimiter, spec.sheet))
 
@@ -60,31 +72,18 @@ def _is_glob(spec: InputSpec) -> bool:
 
 def _matches(spec: InputSpec) -> list[str]:
     found = glob.glob(spec.path or "", root_dir=spec.folder, recursive=True)
-    return sorted(Path(name).as_posix() for name in found if (spec.folder / name).is_file())
-
-
-def _file_rows(spec: InputSpec, home: Path, *, with_text: bool) -> Iterator[Row]:
-    names = _matches(spec)
+    names = sorted(Path(name).as_posix() for name in found if (spec.folder / name).is_file())
     if not names:
         raise UsageError(f"no file matches {spec.folder / (spec.path or '')}")
-    for name in names:
+    return names
+
+
+def _file_rows(spec: InputSpec, config: Config, *, with_text: bool) -> Iterator[Row]:
+    home, whole_text = config.folder, config.plugins.builtin("readers", "md")().load
+    for name in _matches(spec):
         file = spec.folder / name
         # A path starts at the pipeline's folder, or `images` would read another file.
         if spec.folder != home and not Path(name).is_absolute():
             name = Path(os.path.relpath(file.parent.resolve() / file.name, home.resolve())).as_posix()
-        yield {"path": name, "text": _text_of(file, spec.encoding)} if with_text else {"path": name}
-
-
-def _text_of(path: Path, encoding: str | None) -> str:
-    if path.stat().st_size > limits.ROW_BYTES:
-        raise UsageError(
-            Problem(f"it is larger than a row may be, {limits.ROW_BYTES // limits.MB} MB", str(path))
-        )
-    try:
-        return path.read_text(encoding or "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        hint = "Name its encoding, as in input: {path: ..., encoding: cp1252}."
-        raise UsageError(Problem(f"this is not {encoding or 'UTF-8'} text", str(path), line, hint)) from None
-    except LookupError:
-        raise UsageError(f"unknown encoding '{encoding}'") from None
+        row = {"path": name}
+        yield row | {"text": whole_text(Source(file, str(file), spec.encoding))} if with_text else row

@@ -1,12 +1,13 @@
 """What the readers share: errors that name a place, and files as text."""
 
 import codecs
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import TextIO
 
-from forge import Problem, Source, UsageError, limits
+from forge import Problem, Source, UsageError, limits, refuse_binary
 
 _ENCODING_HINT = (
     "Save it as UTF-8, or set the input's `encoding` key: cp1252 for most Windows files, "
@@ -43,6 +44,8 @@ def open_text(source: Source, newline: str | None = None) -> Iterator[TextIO]:
         except LookupError:
             raise refusal(source, None, f"'{encoding}' is not an encoding", _ENCODING_HINT) from None
         with text:
+            refuse_binary(bytes(text.buffer.read(io.DEFAULT_BUFFER_SIZE)), source)
+            text.seek(0)
             start = text.read(2)
             if "\0" in start:
                 raise refusal(source, 1, "the text starts with a zero byte", _ENCODING_HINT)
