@@ -33,7 +33,7 @@ def test_exports_see_each_combination(run, tmp_path):
 def test_a_row_that_an_export_cannot_shape_fails(run, tmp_path):
     result = run(STEPS + "exports: {e.jsonl: {columns: {x: 1 / (n | int - 2)}}}")
     assert (result.exit_code, result.rows[1]["_forge"]["error"]["step"]) == (3, "exports.e.jsonl")
-    assert lines(tmp_path / "e.jsonl") == [{"x": -1}, {"x": 1}]
+    assert lines(tmp_path / "e.partial.jsonl") == [{"x": -1}, {"x": 1}]
 
 
 def test_a_sample_or_a_stopped_run_leaves_an_export_alone(run, write, fake_server):

@@ -17,8 +17,7 @@ def check_targets(targets: Iterable[Path], sources: Iterable[Path]) -> None:
     taken = {_identity(path) for path in sources}
     for path in targets:
         if (identity := _identity(path)) in taken:
-            hint = "forge would overwrite it. Choose another name."
-            raise UsageError(Problem(f"{path} is already a file of this run", hint=hint))
+            raise refuse_target(path, "already a file of this run")
         taken.add(identity)
         try:
             if path.exists() and not path.is_file():
@@ -28,6 +27,10 @@ def check_targets(targets: Iterable[Path], sources: Iterable[Path]) -> None:
             _temporary(path).unlink()
         except OSError as error:
             raise UsageError(f"cannot write {path}: {error.strerror}") from None
+
+
+def refuse_target(path: Path, what: str) -> UsageError:
+    return UsageError(Problem(f"{path} is {what}", hint="forge would overwrite it. Choose another name."))
 
 
 def is_same_file(one: Path, other: Path) -> bool:
@@ -63,6 +66,17 @@ def place(path: Path, write: Callable[[Path], object]) -> os.stat_result:
         raise SetupError(f"cannot write {path}: {error.strerror or error}") from None
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def place_result(
+    path: Path, write: Callable[[Path], object], *, is_good: bool
+) -> tuple[Path, os.stat_result]:
+    """Only a good result replaces `path`. Any other goes beside it, until a good one comes."""
+    target = path if is_good else partial_name(path)
+    status = place(target, write)
+    if is_good:
+        partial_name(path).unlink(missing_ok=True)
+    return target, status
 
 
 def place_bytes(path: Path, content: bytes) -> None:

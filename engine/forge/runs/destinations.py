@@ -20,6 +20,8 @@ class Destinations(Struct, frozen=True):
     report: Path | None = None
     baseline: Path | None = None
     """An earlier output to compare with. It is only read."""
+    registry: Path | None = None
+    """The one that the command names, which no result may replace."""
     own_files: bool = True
     """Whether the pipeline's own files are written: its `exports`, and its `output` if no other is given."""
 
@@ -34,4 +36,4 @@ def open_job_for(given: Destinations, options: JobOptions) -> Iterator[tuple[Job
             output = None
         if output and job.share and whole and is_same_file(output, whole):
             output = job.share.shard.file_beside(output)
-        yield job, replace(given, output=output, own_files=own_files)
+        yield job, replace(given, output=output, own_files=own_files, registry=options.registry)

@@ -9,7 +9,7 @@ from msgspec import json
 from forge.core.formats import RowFile
 from forge.core.text import counted
 from forge.pipeline.files import writer_for
-from forge.results.placing import place
+from forge.results.placing import place_result
 from forge.runs.job import Job
 
 log = logging.getLogger("forge")
@@ -21,7 +21,7 @@ class Exports:
         self.paths = [export.path for export in job.pipeline.exports]
         self._writers = [writer_for(path, job.pipeline.config.plugins) for path in self.paths]
 
-    def write(self, rows: RowFile) -> None:
+    def write(self, rows: RowFile, *, is_good: bool) -> None:
         """`rows` is the whole output."""
         shaped = RowFile(self._job.scratch / "export.jsonl")
         for export, writer in zip(self._job.pipeline.exports, self._writers, strict=True):
@@ -31,10 +31,7 @@ class Exports:
                     if row.pop("_forge")["status"] == "ok" and (line := graph.exported(export, row)):
                         lines.write(json.encode(line) + b"\n")
                         count += 1
-            place(export.path, partial(writer.write, shaped))
+            path, _ = place_result(export.path, partial(writer.write, shaped), is_good=is_good)
             log.log(
-                logging.INFO if count else logging.WARNING,
-                "Exported %s to %s",
-                counted(count, "row"),
-                export.path,
+                logging.INFO if count else logging.WARNING, "Exported %s to %s", counted(count, "row"), path
             )

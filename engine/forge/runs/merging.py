@@ -15,6 +15,7 @@ from forge.core.formats import RowFile
 from forge.core.summary import ModelUse, Summary
 from forge.results.tally import Tally
 from forge.runs.destinations import Destinations
+from forge.runs.fitting import Fitter
 from forge.runs.job import Job
 from forge.runs.publish import Publisher
 from forge.runs.scratch import InOrder
@@ -50,6 +51,7 @@ def merge_shards(
         try:
             summary = _interleave(job, files, rows)
             if echo is not None:
+                echo = Fitter(job, to).before(echo)
                 with rows.path.open("rb") as lines:
                     for line in lines:
                         echo(line)

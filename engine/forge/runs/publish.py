@@ -3,18 +3,20 @@
 from functools import partial
 from pathlib import Path
 
-from forge.core.errors import Problem, UsageError
+from forge.core.errors import SetupError
 from forge.core.formats import RowFile
 from forge.core.summary import Summary
 from forge.pipeline.files import writer_for
 from forge.results.figures import json_of
 from forge.results.junit import junit_of
-from forge.results.placing import check_targets, is_same_file, partial_name, place, place_bytes
+from forge.results.placing import partial_name, place, place_bytes, place_result
 from forge.runs.baseline import Baseline
 from forge.runs.destinations import Destinations
 from forge.runs.exports import Exports
+from forge.runs.fitting import Fitter
 from forge.runs.history import Stamp
 from forge.runs.job import Job
+from forge.runs.overwriting import check_overwrites
 from forge.runs.seals import Sealer
 
 
@@ -33,19 +35,18 @@ class Publisher:
         self._writer = to.output and (self.sealer or writer_for(to.output, config.plugins))
         if check_input := getattr(self._writer, "check_input", None):
             check_input(job.intake.rows)
-        sources = [*inputs, *(config.folder / name for name in config.section("files").values())]
-        targets = [to.output, to.output and partial_name(to.output), to.metrics_file]
-        targets += [to.junit, to.summary, to.report]
-        targets += self._exports.paths if self._exports else []
-        check_targets(filter(None, targets), filter(None, [config.path, *sources]))
-        if to.baseline and any(is_same_file(to.baseline, path) for path in targets if path):
-            # A run that fell short would become the standard, and the same command would then pass.
-            hint = "Compare with a copy of it, or write to another file."
-            raise UsageError(Problem(f"this run would overwrite its baseline, {to.baseline}", hint=hint))
+        self._fitter = Fitter(job, to)
+        row_files = [*filter(None, [to.output]), *(self._exports.paths if self._exports else [])]
+        others = filter(None, [to.metrics_file, to.junit, to.summary, to.report])
+        check_overwrites(job, to, [*row_files, *map(partial_name, row_files), *others], inputs)
         self._baseline = Baseline(to.baseline, job) if to.baseline else None
 
     def publish(self, rows: RowFile, summary: Summary) -> None:
-        """Adds the comparison with the baseline to `summary`. Verdicts are written last."""
+        """Adds rows that fit no file, and the baseline, to `summary`. Verdicts are written last."""
+        try:
+            self._fitter.fit_all(rows, summary)
+        except OSError as error:
+            raise SetupError(f"cannot write the rows: {error.strerror or error}") from None
         if self._job.share and self.sealer:
             summary.shard = self._job.share.note
             for combination in summary.combinations:
@@ -69,10 +70,9 @@ class Publisher:
 
     def _write_rows(self, rows: RowFile, summary: Summary) -> None:
         if self._to.output and self._writer:
-            path = self._to.output if summary.is_complete else partial_name(self._to.output)
-            self.output = Stamp.of(path, place(path, partial(self._writer.write, rows)))
-            summary.output = str(path)
-            if summary.is_complete:
-                partial_name(path).unlink(missing_ok=True)
-        if self._exports and summary.is_complete:
-            self._exports.write(rows)
+            # A shard may have no ok row, and the merge must not find an earlier file in its place.
+            is_good = summary.is_complete and bool(summary.ok or summary.shard)
+            path, status = place_result(self._to.output, partial(self._writer.write, rows), is_good=is_good)
+            self.output, summary.output = Stamp.of(path, status), str(path)
+        if self._exports and summary.is_complete and summary.ok:
+            self._exports.write(rows, is_good=not summary.has_too_many_failures)

@@ -1,11 +1,11 @@
 """Nested rows as a flat table, for CSV and xlsx."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from msgspec import json
 
-from forge import Row, RowFile
+from forge import Row
 
 Cell = str | int | float | bool | None
 KeyPath = tuple[str, ...]
@@ -17,7 +17,8 @@ MOST_FIELDS = 256
 class FlatTable:
     """The header, then each row's cells."""
 
-    def __init__(self, rows: RowFile) -> None:
+    def __init__(self, rows: Iterable[Row]) -> None:
+        """`rows` is gone through more than once."""
         self._rows = rows
         self._columns: dict[str, _Column] = {}
         self.row_count = 0
@@ -102,9 +103,9 @@ def _unique_names(paths: list[KeyPath]) -> list[str]:
 
 def _reduced(row: Row) -> Row:
     record = row.get("_forge")
-    if isinstance(record, dict):
-        error = record.get("error") or {}
-        parts = [str(error[key]) for key in ("step", "code", "message") if error.get(key)]
-        row["_forge"] = {"status": record.get("status"), "error": ": ".join(parts) or None}
-        row["_forge"] |= {key: record[key] for key in ("checks", "matrix") if record.get(key)}
-    return row
+    if not isinstance(record, dict):
+        return row
+    error = record.get("error") or {}
+    parts = [str(error[key]) for key in ("step", "code", "message") if error.get(key)]
+    kept = {key: record[key] for key in ("checks", "matrix") if record.get(key)}
+    return row | {"_forge": {"status": record.get("status"), "error": ": ".join(parts) or None, **kept}}

@@ -2,13 +2,16 @@
 
 import re
 import shutil
+from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any
 from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 
-from forge import RowFile, SetupError
+from msgspec import json
+
+from forge import Row, RowFile, SetupError
 from forge_plugins.formats.extras import require
 from forge_plugins.formats.flat import Cell, FlatTable
 
@@ -27,6 +30,15 @@ class XlsxWriter:
 
     def check_input(self, rows: RowFile) -> None:
         _check_fit(FlatTable(rows))
+
+    def unfit(self, row: Row) -> dict[str, str]:
+        if len(json.encode(row)) <= MAX_CELL_LENGTH:
+            return {}
+        return {
+            column: _too_much(f"'{name[:80]}' has {length:,} characters", MAX_CELL_LENGTH)
+            for column, value in row.items()
+            for _, name, length in _long_cells(FlatTable([{column: value}]))
+        }
 
     def write(self, rows: RowFile, path: Path) -> None:
         table = FlatTable(rows)
@@ -56,18 +68,25 @@ class XlsxWriter:
 
 def _check_fit(table: FlatTable) -> None:
     if table.row_count >= MAX_ROWS:
-        raise _too_much(f"there are {table.row_count:,} rows", MAX_ROWS - 1)
+        raise SetupError(_too_much(f"there are {table.row_count:,} rows", MAX_ROWS - 1))
     if len(table.header) > MAX_COLUMNS:
-        raise _too_much(f"there are {len(table.header):,} columns", MAX_COLUMNS)
+        raise SetupError(_too_much(f"there are {len(table.header):,} columns", MAX_COLUMNS))
+    for number, name, length in _long_cells(table):
+        found = f"'{name[:80]}' in row {number} has {length:,} characters"
+        raise SetupError(_too_much(found, MAX_CELL_LENGTH))
+
+
+def _long_cells(table: FlatTable) -> Iterator[tuple[int, str, int]]:
+    """The row, column and length of each."""
     for number, cells in enumerate(table):
         for name, cell in zip(table.header, cells, strict=True):
             # Excel counts UTF-16 units, so an emoji is two.
             if isinstance(cell, str) and (length := len(cell.encode("utf-16-le")) // 2) > MAX_CELL_LENGTH:
-                raise _too_much(f"'{name[:80]}' in row {number} has {length:,} characters", MAX_CELL_LENGTH)
+                yield number, name, length
 
 
-def _too_much(found: str, limit: int) -> SetupError:
-    return SetupError(f"{found}, and .xlsx holds at most {limit:,}. Write .jsonl, .csv or .parquet instead.")
+def _too_much(found: str, limit: int) -> str:
+    return f"{found}, and .xlsx holds at most {limit:,}. Write .jsonl, .csv or .parquet instead."
 
 
 def _pack_undated(draft: IO[bytes], path: Path) -> None:
