@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from forge.commands.frame import FILE
+from forge.commands.streams import spool_streams
 
 if TYPE_CHECKING:
     from forge.core.formats import Row
@@ -27,6 +28,7 @@ def diff(old: Path, new: Path, keys: tuple[str, ...], max_drop: float) -> None:
     def show(row: Row, check: str, _: Comparison, flip: Flip) -> None:
         click.echo(flip_of(flip, f" {one_line(check)}{in_combination(row['_forge']['matrix'])}"))
 
+    spool_streams()
     overlap, comparisons = diffing.diff(old, new, list(keys), max_drop, show)
     click.echo(overlap_of(overlap))
     held = True

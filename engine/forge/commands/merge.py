@@ -9,6 +9,7 @@ import click
 
 from forge.commands.frame import FILE, RESULT_FILES, job_options, result_options
 from forge.commands.printing import conclude, row_printer
+from forge.commands.streams import spool_streams
 
 
 @click.command()
@@ -18,18 +19,13 @@ from forge.commands.printing import conclude, row_printer
 def merge(shards: tuple[Path, ...], **options: Any) -> None:
     """Join the files of `run --shard`, and apply the gates."""
     files = {name: options.pop(name) for name in RESULT_FILES}
-    stdout = sys.stdout
+    streams = spool_streams()
     with redirect_stdout(sys.stderr):
         from forge.runs.destinations import Destinations, open_job_for
         from forge.runs.job import JobOptions
         from forge.runs.merging import merge_shards
 
-        print_row = row_printer(stdout)
-
-        def echo(line: bytes) -> None:
-            print_row(line)
-            stdout.flush()
-
         with open_job_for(Destinations(**files), JobOptions(**options, offline=True)) as (job, to):
-            summary = merge_shards(job, list(shards), to, None if to.output else echo)
+            summary = merge_shards(job, list(shards), to, None if to.output else row_printer(streams.stdout))
+            streams.finish_rows()
     conclude(summary)

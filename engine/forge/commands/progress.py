@@ -57,7 +57,6 @@ class Progress:
         before = self._work_done()
         await asyncio.sleep(_TICK_SECONDS)
         self._is_still = self._work_done() == before
-        sys.stdout.flush()
         session = self._execution.session
         if session is not None and not session.governor.dispatcher.ledger.calls:
             # Rows from the store, and a model's download, say nothing of how long the rest will take.

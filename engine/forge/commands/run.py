@@ -5,12 +5,13 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from forge.commands.frame import FILE, RESULT_FILES, job_options, on_signals, result_options
 from forge.commands.printing import conclude, row_printer
+from forge.commands.streams import Streams, spool_streams
 from forge.core.loop import run_loop
 
 if TYPE_CHECKING:
@@ -35,11 +36,13 @@ def run(fresh: bool, batch: bool, ray: str | None, metrics_port: int | None, **o
     if ray is not None and batch:
         raise click.UsageError("--batch leaves the work to the provider, so it cannot go with --ray.")
     files = {name: options.pop(name) for name in (*RESULT_FILES, "metrics_file")}
-    stdout = sys.stdout
+    streams = spool_streams()
+    stdout = streams.stdout
     # What a plugin or a python step prints must not land among the rows.
     with _rare_collections(), redirect_stdout(sys.stderr):
         from forge.runs.destinations import Destinations, open_job_for
         from forge.runs.execution import Execution
+        from forge.runs.fitting import Fitter
         from forge.runs.job import JobOptions
 
         shard = _shard(options.pop("shard"), options.pop("own_limits"))
@@ -47,13 +50,16 @@ def run(fresh: bool, batch: bool, ray: str | None, metrics_port: int | None, **o
             open_job_for(Destinations(**files), JobOptions(**options, shard=shard)) as (job, to),
             _runner(ray) as runner,
         ):
-            echo = None if to.output else row_printer(stdout, is_sealed=bool(job.share))
+            echo = (
+                None if to.output else Fitter(job, to).before(row_printer(stdout, is_sealed=bool(job.share)))
+            )
             execution = Execution(
                 job, to, fresh=fresh, batch=batch, metrics_port=metrics_port, echo=echo, runner=runner
             )
             summary = run_loop(
-                _watched(execution, stdout, rows_go_to_terminal=not to.output and stdout.isatty())
+                _watched(execution, streams, rows_go_to_terminal=not to.output and stdout.isatty())
             )
+            streams.finish_rows()
     conclude(summary)
 
 
@@ -82,25 +88,23 @@ def _shard(given: str | None, own_limits: bool) -> Shard | None:
     return Shard(int(found[1]), int(found[2]), own_limits)
 
 
-async def _watched(execution: Execution, stdout: TextIO, *, rows_go_to_terminal: bool) -> Summary:
+async def _watched(execution: Execution, streams: Streams, *, rows_go_to_terminal: bool) -> Summary:
     import asyncio
 
     from forge.commands.progress import Progress
-    from forge.core.errors import SetupError
+
+    def interrupt(number: int) -> None:
+        streams.hurry(number)
+        loop.call_soon_threadsafe(execution.interrupt, number)
 
     loop = asyncio.get_running_loop()
     progress = asyncio.create_task(Progress(execution).show(rows_go_to_terminal=rows_go_to_terminal))
     try:
-        with on_signals(lambda number: loop.call_soon_threadsafe(execution.interrupt, number)):
-            summary = await execution.run()
+        with on_signals(interrupt):
+            return await execution.run()
     finally:
         progress.cancel()
         await asyncio.gather(progress, return_exceptions=True)
-    try:
-        stdout.flush()
-    except OSError as error:
-        raise SetupError(f"cannot write the rows: {error.strerror}") from None
-    return summary
 
 
 @contextmanager

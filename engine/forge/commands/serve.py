@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from forge.commands.frame import FILE, export_dotenv, log_option, on_signals, registry_option
+from forge.commands.streams import spool_streams
 
 
 @click.command()
@@ -28,4 +29,5 @@ def serve(pipeline: Path | None, address: str, port: int, registry: Path | None)
         with on_signals(lambda number: loop.call_soon_threadsafe(signals.put_nowait, number)):
             return await listen(Host(pipeline, registry), address, port, signals)
 
+    spool_streams()
     raise click.exceptions.Exit(run_loop(until_signalled()))
