@@ -25,6 +25,19 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+GRANITE = {
+    "architectures": ["GraniteMoeHybridForCausalLM"],
+    "layer_types": ["attention"],
+    "num_local_experts": 0,
+    "position_embedding_type": "rope",
+    "intermediate_size": 8,  # The experts', of which there are none.
+    "shared_intermediate_size": INNER,
+    "tie_word_embeddings": True,
+    "attention_multiplier": 0.1,
+    "embedding_multiplier": 3,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2,
+}
 
 
 def tiny_tensors(tied=False):
@@ -101,7 +114,7 @@ def rotation_speeds(scaling):
     return speeds / scaling["factor"] if scaling else speeds
 
 
-def expected_logprobs(tensors, tokens, scaling):
+def expected_logprobs(tensors, tokens, scaling=None, attention=HEAD**-0.5, embedding=1, residual=1, logits=1):
     """The next token's log-probabilities, worked out from the safetensors layout."""
     weight = {name.split(".")[-2]: values.astype(float) for name, values in tensors.items()}
     angles = np.outer(np.arange(len(tokens)), rotation_speeds(scaling))[:, None]
@@ -120,15 +133,15 @@ def expected_logprobs(tensors, tokens, scaling):
     def log_softmax(x):
         return x - np.log(np.exp(x).sum(-1, keepdims=True))
 
-    state = weight["embed_tokens"][tokens]
+    state = embedding * weight["embed_tokens"][tokens]
     x = norm(state, "input_layernorm")
     scores = np.einsum("hd,thd->ht", rotate(heads(x, "q_proj"))[-1], rotate(heads(x, "k_proj")))
-    attended = np.einsum("ht,thd->hd", np.exp(log_softmax(scores / HEAD**0.5)), heads(x, "v_proj"))
-    state = state[-1] + weight["o_proj"] @ attended.ravel()
+    attended = np.einsum("ht,thd->hd", np.exp(log_softmax(scores * attention)), heads(x, "v_proj"))
+    state = state[-1] + residual * weight["o_proj"] @ attended.ravel()
     x = norm(state, "post_attention_layernorm")
     gate = weight["gate_proj"] @ x
-    state += weight["down_proj"] @ (gate / (1 + np.exp(-gate)) * (weight["up_proj"] @ x))
-    return log_softmax(weight.get("lm_head", weight["embed_tokens"]) @ norm(state, "norm"))
+    state += residual * weight["down_proj"] @ (gate / (1 + np.exp(-gate)) * (weight["up_proj"] @ x))
+    return log_softmax(weight.get("lm_head", weight["embed_tokens"]) @ norm(state, "norm") / logits)
 
 
 def post(model, path, *bodies):
@@ -152,18 +165,33 @@ def weights(model="hf:acme/tiny"):
     return EmbeddedServer(RuntimeSpec(model)).weights()
 
 
+def assert_predicts(model, tensors, **settings):
+    prompt = "The quick brown fox jumps over the idle dog, twice over."
+    request = {"prompt": prompt, "n_predict": 1, "n_probs": 20, "grammar": "root ::= [a-y]"}
+    [reply] = post(model, "/completion", request)
+    top = {each["id"]: each["logprob"] for each in reply["completion_probabilities"][0]["top_logprobs"]}
+    expected = expected_logprobs(tensors, list(prompt.encode()), **settings)
+    assert len(top) == 20
+    assert list(top.values()) == pytest.approx(expected[list(top)], abs=0.05)
+
+
 @pytest.mark.parametrize(
     ("tied", "scaling"), [(True, None), (False, {"type": "linear", "factor": 4.0}), (False, LLAMA3_ROPE)]
 )
 def test_a_converted_model_predicts_what_its_safetensors_do(tmp_path, tied, scaling):
-    tensors, prompt = tiny_tensors(tied), "The quick brown fox jumps over the idle dog, twice over."
+    tensors = tiny_tensors(tied)
     model = convert(tmp_path, tiny_repo(tensors, tie_word_embeddings=tied, rope_scaling=scaling))
-    request = {"prompt": prompt, "n_predict": 1, "n_probs": 20, "grammar": "root ::= [a-y]"}
-    [reply] = post(model, "/completion", request)
-    top = {each["id"]: each["logprob"] for each in reply["completion_probabilities"][0]["top_logprobs"]}
-    expected = expected_logprobs(tensors, list(prompt.encode()), scaling)
-    assert len(top) == 20
-    assert list(top.values()) == pytest.approx(expected[list(top)], abs=0.05)
+    assert_predicts(model, tensors, scaling=scaling)
+
+
+def test_a_converted_granite_predicts_what_its_safetensors_do(tmp_path):
+    tensors = tiny_tensors(tied=True)
+    packed = dict(tensors)
+    gate, up, down = (packed.pop(f"model.layers.0.mlp.{name}_proj.weight") for name in ("gate", "up", "down"))
+    packed["model.layers.0.shared_mlp.input_linear.weight"] = np.concatenate([gate, up])
+    packed["model.layers.0.shared_mlp.output_linear.weight"] = down
+    model = convert(tmp_path, tiny_repo(packed, **GRANITE))
+    assert_predicts(model, tensors, attention=0.1, embedding=3, residual=0.6, logits=2)
 
 
 @pytest.mark.parametrize(
@@ -173,6 +201,9 @@ def test_a_converted_model_predicts_what_its_safetensors_do(tmp_path, tied, scal
         ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "'yarn' rope scaling"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic' rope scaling"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        (GRANITE | {"layer_types": ["attention", "mamba"]}, "layers are attention"),
+        (GRANITE | {"num_local_experts": 64}, "mixture of experts"),
+        (GRANITE | {"position_embedding_type": "nope"}, "not rope"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"intermediate_size": 32}, "gate_proj"),
         ({"tokenizer": {"pre_tokenizer": {"type": "Metaspace"}}}, "tokenizer"),

@@ -1,4 +1,4 @@
-"""A Llama `config.json`, and what it becomes in a GGUF. What cannot be carried over raises ValueError."""
+"""A model's `config.json`, and what it becomes in a GGUF. What cannot be carried over raises ValueError."""
 
 import math
 from typing import Any
@@ -9,6 +9,8 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+_LLAMA = "LlamaForCausalLM"
+_GRANITE = "GraniteMoeHybridForCausalLM"
 _REQUIRED_VALUES = {
     "hidden_act": "silu",
     "attention_bias": False,
@@ -19,6 +21,8 @@ _REQUIRED_VALUES = {
     "quantization_config": None,
     "auto_map": None,
 }
+# By their names in safetensors. The rows of `input_linear` are the gate's and then the up projection's.
+_GRANITE_MLP = {"shared_mlp.input_linear": ("ffn_gate", "ffn_up"), "shared_mlp.output_linear": ("ffn_down",)}
 
 
 class Rope(Struct, frozen=True):
@@ -30,7 +34,16 @@ class Rope(Struct, frozen=True):
     original_max_position_embeddings: int = 8192
 
 
-class Llama(Struct, frozen=True):
+class Multipliers(Struct, frozen=True):
+    attention_multiplier: float = 1
+    embedding_multiplier: float = 1
+    residual_multiplier: float = 1
+    logits_scaling: float = 1
+
+
+class Architecture(Struct, frozen=True):
+    """Llama, or Granite: a Llama with four multipliers, and its feed-forward tensors packed otherwise."""
+
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -42,6 +55,12 @@ class Llama(Struct, frozen=True):
     max_position_embeddings: int = 2048
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
+    granite: Multipliers | None = None
+
+    @property
+    def name(self) -> str:
+        """As llama.cpp knows it."""
+        return "granite" if self.granite else "llama"
 
     def add_to(self, writer: gguf.GGUFWriter) -> None:
         writer.add_vocab_size(self.vocab_size)
@@ -59,6 +78,11 @@ class Llama(Struct, frozen=True):
         if self.rope.rope_type == "linear":
             writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
             writer.add_rope_scaling_factor(self.rope.factor)
+        if self.granite:
+            writer.add_attention_scale(self.granite.attention_multiplier)
+            writer.add_embedding_scale(self.granite.embedding_multiplier)
+            writer.add_residual_scale(self.granite.residual_multiplier)
+            writer.add_logit_scale(self.granite.logits_scaling)
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor that the model has, by its name in safetensors."""
@@ -71,16 +95,28 @@ class Llama(Struct, frozen=True):
             "self_attn.v_proj": (keys, width),
             "self_attn.o_proj": (width, queries),
             "post_attention_layernorm": (width,),
-            "mlp.gate_proj": (inner, width),
-            "mlp.up_proj": (inner, width),
-            "mlp.down_proj": (width, inner),
         }
+        if self.granite:
+            layer["shared_mlp.input_linear"] = (2 * inner, width)
+            layer["shared_mlp.output_linear"] = (width, inner)
+        else:
+            layer["mlp.gate_proj"] = layer["mlp.up_proj"] = (inner, width)
+            layer["mlp.down_proj"] = (width, inner)
         shapes = {"model.embed_tokens.weight": (self.vocab_size, width), "model.norm.weight": (width,)}
         for number in range(self.num_hidden_layers):
             shapes |= {f"model.layers.{number}.{name}.weight": shape for name, shape in layer.items()}
         if not self.tie_word_embeddings:
             shapes["lm_head.weight"] = (self.vocab_size, width)
         return shapes
+
+    def gguf_names(self) -> dict[str, list[str]]:
+        """What each tensor becomes, by its name in safetensors. Several names share its rows equally."""
+        known = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, self.num_hidden_layers).mapping
+        names = {name: [renamed] for name, (_, renamed) in known.items()}
+        for number in range(self.num_hidden_layers):
+            for name, parts in _GRANITE_MLP.items():
+                names[f"model.layers.{number}.{name}"] = [f"blk.{number}.{part}" for part in parts]
+        return {f"{name}.weight": [f"{part}.weight" for part in parts] for name, parts in names.items()}
 
     def frequency_divisors(self) -> NDArray[np.float32] | None:
         """Llama 3's scaling: slow rotations are slowed by `factor`, fast ones kept, the rest blended."""
@@ -93,10 +129,12 @@ class Llama(Struct, frozen=True):
         return np.asarray(1 / (kept + (1 - kept) / rope.factor), np.float32)
 
 
-def read_architecture(config: dict[str, Any]) -> Llama:
-    if config.get("architectures") != ["LlamaForCausalLM"]:
-        raise ValueError(f"its architecture is {config.get('architectures')}, not LlamaForCausalLM")
+def read_architecture(config: dict[str, Any]) -> Architecture:
+    kinds = config.get("architectures")
+    if kinds not in ([_LLAMA], [_GRANITE]):
+        raise ValueError(f"its architecture is {kinds}, not {_LLAMA} or {_GRANITE}")
     given = {key: value for key, value in config.items() if value is not None}
+    given |= _read_granite(given) if kinds == [_GRANITE] else {"granite": None}
     rope = given.get("rope_scaling") or given.get("rope_parameters") or {}
     for key, required in _REQUIRED_VALUES.items():
         if (value := (given | rope).get(key, required)) != required:
@@ -107,4 +145,15 @@ def read_architecture(config: dict[str, Any]) -> Llama:
     heads = given["num_attention_heads"]
     implied = {"num_key_value_heads": heads, "head_dim": given["hidden_size"] // heads}
     rope = {"rope_theta": given.get("rope_theta", 10000), **rope, "rope_type": scaling}
-    return msgspec.convert(implied | given | {"rope": rope}, Llama)
+    return msgspec.convert(implied | given | {"rope": rope}, Architecture)
+
+
+def _read_granite(given: dict[str, Any]) -> dict[str, Any]:
+    """Where a key is absent, transformers builds Mamba layers, eight experts and no rope."""
+    if set(given.get("layer_types", ())) != {"attention"}:
+        raise ValueError("not all of its layers are attention")
+    if given.get("num_local_experts") != 0:
+        raise ValueError("it is a mixture of experts")
+    if given.get("position_embedding_type") != "rope":
+        raise ValueError("its position embedding is not rope")
+    return {"granite": given, "intermediate_size": given["shared_intermediate_size"]}

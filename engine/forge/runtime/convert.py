@@ -1,4 +1,4 @@
-"""Converts a Llama-architecture safetensors model to a 16-bit GGUF, one tensor at a time."""
+"""Converts a Llama or Granite safetensors model to a 16-bit GGUF, one tensor at a time."""
 
 import math
 import os
@@ -40,7 +40,7 @@ class Conversion:
         self._name = name
         with self._refusing():
             config = self._json("config.json")
-            self._llama = read_architecture(config)
+            self._architecture = read_architecture(config)
             self._vocabulary = self._read_vocabulary(config)
             shards = self._json(_INDEX).get("weight_map", {}).values()
             self.weight_files: list[str] = sorted(set(shards)) or ["model.safetensors"]
@@ -49,10 +49,10 @@ class Conversion:
         """Put the GGUF in place whole or not at all. The caller keeps other writers away."""
         partial = target.with_suffix(".partial")
         try:
-            with self._refusing(), closing(gguf.GGUFWriter(partial, "llama")) as writer:
+            with self._refusing(), closing(gguf.GGUFWriter(partial, self._architecture.name)) as writer:
                 writer.add_name(self._name)
                 writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
-                self._llama.add_to(writer)
+                self._architecture.add_to(writer)
                 self._vocabulary.add_to(writer)
                 self._write_tensors(writer)
             with partial.open("rb+") as written:
@@ -83,24 +83,26 @@ class Conversion:
             settings["chat_template"] = template.read_text(encoding="utf-8")
         ends = (config | self._json("generation_config.json")).get("eos_token_id")
         end_ids = [ends] if isinstance(ends, int) else ends or []
-        return Vocabulary(tokenizer, settings, self._llama.vocab_size, end_ids)
+        return Vocabulary(tokenizer, settings, self._architecture.vocab_size, end_ids)
 
     def _write_tensors(self, writer: gguf.GGUFWriter) -> None:
-        shapes = self._llama.tensor_shapes()
+        shapes = self._architecture.tensor_shapes()
         homes = self._locate_tensors(shapes)
-        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, self._llama.num_hidden_layers)
+        names = self._architecture.gguf_names()
         for name, shape in shapes.items():
             stored = _stored_type(shape)
-            renamed = f"{names[name.removesuffix('.weight')]}.weight"
-            writer.add_tensor_info(renamed, shape, stored, math.prod(shape) * stored.itemsize)
-        divisors = self._llama.frequency_divisors()
+            part = (shape[0] // len(names[name]), *shape[1:])
+            for renamed in names[name]:
+                writer.add_tensor_info(renamed, part, stored, math.prod(part) * stored.itemsize)
+        divisors = self._architecture.frequency_divisors()
         if divisors is not None:
             writer.add_tensor_info("rope_freqs.weight", divisors.shape, divisors.dtype, divisors.nbytes)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for name, shape in shapes.items():
-            writer.write_tensor_data(self._tensor(homes[name], name, shape))
+            for rows in np.split(self._tensor(homes[name], name, shape), len(names[name])):
+                writer.write_tensor_data(rows)
         if divisors is not None:
             writer.write_tensor_data(divisors)
 
@@ -114,7 +116,7 @@ class Conversion:
             shapes["lm_head.weight"] = shapes["model.embed_tokens.weight"]
         for name in homes:
             if name not in shapes and not name.endswith("rotary_emb.inv_freq"):
-                raise ValueError(f"its tensor {name} is not part of Llama")
+                raise ValueError(f"its tensor {name} is not part of its architecture")
         return homes
 
     def _tensor(self, file: Path, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
@@ -124,7 +126,7 @@ class Conversion:
             raise ValueError(f"{name} is {values.dtype} {values.shape}, where floats {shape} belong")
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             # transformers rotates row i of a head with row i + half; llama.cpp rotates neighbours.
-            halves = values.reshape(-1, 2, self._llama.head_dim // 2, shape[1])
+            halves = values.reshape(-1, 2, self._architecture.head_dim // 2, shape[1])
             values = halves.transpose(0, 2, 1, 3).reshape(shape)
         with np.errstate(over="ignore"):
             stored: NDArray[Any] = values.astype(_stored_type(shape))

@@ -21,6 +21,7 @@ _SPLITTERS: dict[str, list[dict[str, Any]]] = {
     "gpt-2": [_BYTES],
     "smollm": [{"type": "Digits", "individual_digits": True}, _BYTES],
     "llama-bpe": [_LLAMA3_SPLIT, _BYTES | {"use_regex": False}],
+    "dbrx": [_LLAMA3_SPLIT | {"behavior": "Removed", "invert": True}, _BYTES | {"use_regex": False}],
 }
 _END_KINDS = ("eos", "eot", "eom")
 
@@ -82,7 +83,7 @@ def _identify(tokenizer: dict[str, Any]) -> str:
         or bool(model.get("ignore_merges")) != (name == "llama-bpe")
         or any(token.get(flag) for token in added for flag in ("lstrip", "rstrip", "single_word"))
     ):
-        raise ValueError("its tokenizer is not of the SmolLM, Llama 3 or GPT-2 kind")
+        raise ValueError("its tokenizer is not of the Granite 4, SmolLM, Llama 3 or GPT-2 kind")
     return name
 
 
