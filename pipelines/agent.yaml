@@ -3,7 +3,7 @@
 plugins: [agent_tools.py]
 
 endpoints:
-  main: {url: "${MODEL_URL:-http://localhost:11434}", model: "${MODEL_NAME:-qwen3:8b}"}
+  local: {runtime: {model: "hf:ibm-granite/granite-4.0-350m"}}
 
 input: agent.csv
 

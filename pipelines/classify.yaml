@@ -1,7 +1,7 @@
 # yaml-language-server: $schema=../schemas/forge_schemas/pipeline.schema.json
 # Classification, with the labels and the few-shot examples in files.
 endpoints:
-  local: {url: "${MODEL_URL:-http://localhost:11434}", model: "${MODEL_NAME:-qwen3:8b}"}
+  local: {runtime: {model: "hf:ibm-granite/granite-4.0-350m"}}
 
 files:
   labels: data/labels.json

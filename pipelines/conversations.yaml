@@ -1,14 +1,16 @@
 # yaml-language-server: $schema=../schemas/forge_schemas/pipeline.schema.json
 # A regression set of conversations: the last reply must show that the earlier turns were kept in mind.
 endpoints:
-  local: {url: "${MODEL_URL:-http://localhost:11434}", model: "${MODEL_NAME:-qwen3:8b}"}
+  local: {runtime: {model: "hf:ibm-granite/granite-4.0-350m"}}
 
 input: {path: data/conversations.yaml, key: id}
 output: out/conversations.jsonl
 
 steps:
   replies:
-    system: You are a bookshop's assistant. Be brief. Returns are accepted for 30 days.
+    system: >-
+      You take orders at a bookshop. Answer in one short sentence. Facts: we send books to any city,
+      we sell gift cards, and a book can be returned within 30 days, never later.
     turns: user_says
     temperature: 0
 

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../schemas/forge_schemas/pipeline.schema.json
 endpoints:
-  local: {runtime: {model: "hf:HuggingFaceTB/SmolLM2-135M-Instruct"}}
+  local: {runtime: {model: "hf:ibm-granite/granite-4.0-350m"}}
 
 input: quickstart.csv
 
@@ -17,4 +17,6 @@ steps:
       additionalProperties: false
 
   reply:
-    prompt: "Write one short sentence to thank a customer for a {{ mood.label }} review."
+    prompt: |-
+      A customer wrote: {{ text }}
+      Write one short sentence to {{ 'thank them' if mood.label == 'positive' else 'apologise and offer a refund' }}.

@@ -1,7 +1,7 @@
 # yaml-language-server: $schema=../schemas/forge_schemas/pipeline.schema.json
 # Fields from images into a spreadsheet. It needs a vision model, and the xlsx extra.
 endpoints:
-  local: {url: "${MODEL_URL:-http://localhost:11434}", model: "${MODEL_NAME:-qwen2.5vl:7b}"}
+  local: {url: "http://localhost:11434", model: "qwen2.5vl:7b"}
 
 input: data/receipts/*.png
 output: out/receipts.xlsx

@@ -1,7 +1,7 @@
 # yaml-language-server: $schema=../schemas/forge_schemas/pipeline.schema.json
 # One summary of all the documents. Run summarise-each.yaml first.
 endpoints:
-  local: {url: "${MODEL_URL:-http://localhost:11434}", model: "${MODEL_NAME:-qwen3:8b}"}
+  local: {runtime: {model: "hf:ibm-granite/granite-4.0-350m"}}
 
 files: {documents: out/summaries.jsonl}
 
@@ -13,10 +13,11 @@ steps:
     when: left_out == []
     temperature: 0
     prompt: |
-      Write one summary of all these documents.
       {% for document in documents if document.summary is not none %}
       {{ document.path }}: {{ document.summary }}
+
       {% endfor %}
+      Write a short summary that covers each of these: {{ documents | map(attribute='path') | join(' and ') }}.
 
 checks:
   covers_every_document: left_out == []

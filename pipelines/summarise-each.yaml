@@ -1,7 +1,7 @@
 # yaml-language-server: $schema=../schemas/forge_schemas/pipeline.schema.json
 # Summarises each document in chunks. Then summarise-all.yaml makes one summary of them all.
 endpoints:
-  local: {url: "${MODEL_URL:-http://localhost:11434}", model: "${MODEL_NAME:-qwen3:8b}"}
+  local: {runtime: {model: "hf:ibm-granite/granite-4.0-350m"}}
 
 vars: {chunk_tokens: 200}  # Small, to suit the samples. Half of your model's window is a good size.
 
@@ -13,13 +13,13 @@ steps:
   notes:
     for_each: text | chunks(chunk_tokens, 30)
     prompt: |
-      Note the facts in this part of a document, in two sentences.
-
       {{ item }}
+
+      Summarise the text above in two short sentences.
 
   summary:
     when: notes | length > 0
     prompt: |
-      Merge these notes on one document into a paragraph.
-
       {{ notes | join('\n') }}
+
+      Merge the notes above into one short paragraph.

@@ -1,7 +1,7 @@
 # yaml-language-server: $schema=../schemas/forge_schemas/pipeline.schema.json
 # Topics, to questions, to answers, to a judge. Only the good pairs become fine-tuning JSONL.
 endpoints:
-  local: {url: "${MODEL_URL:-http://localhost:11434}", model: "${MODEL_NAME:-qwen3:8b}"}
+  local: {runtime: {model: "hf:ibm-granite/granite-4.0-350m"}}
 
 input: data/topics.txt
 output: out/judged-pairs.jsonl
@@ -9,11 +9,11 @@ matrix: {asker: [a beginner, an expert, a sceptic]}  # Three questions for each 
 
 steps:
   question:
-    prompt: "Write one question that {{ asker }} might ask about {{ text }}. Give only the question."
+    prompt: "Write one short question that {{ asker }} might ask about {{ text }}. Give only the question."
     preset: creative
 
   answer:
-    system: Answer in one short paragraph.
+    system: Answer in one or two sentences.
     prompt: "{{ question }}"
 
   judge:

@@ -1,22 +1,20 @@
 # yaml-language-server: $schema=../schemas/forge_schemas/pipeline.schema.json
-# Accuracy of two models with a five-sample vote. To gate a change against an earlier run:
+# Accuracy of two prompts with a five-sample vote. To gate a change of model against an earlier run:
 #   forge run word-problems.yaml -o before.jsonl
-#   forge run word-problems.yaml --var large=qwen3:14b --baseline before.jsonl
+#   forge run word-problems.yaml --registry ollama.json --baseline before.jsonl
 endpoints:
-  local: {url: "${MODEL_URL:-http://localhost:11434}"}
+  local: {runtime: {model: "hf:ibm-granite/granite-4.0-350m"}}
 
-vars: {small: "qwen3:4b", large: "qwen3:8b"}
-matrix: {size: [small, large]}
+matrix: {manner: [briefly, step by step]}
 
 input: {path: data/word-problems.jsonl, key: id}
 output: out/word-problems.jsonl
 
 steps:
   tries:
-    model: "{{ small if size == 'small' else large }}"
     prompt: |
       {{ question }}
-      Work it out, then end with a line of the form "Answer: NUMBER".
+      Work it out {{ manner }}, then end with a line of the form "Answer: NUMBER".
     temperature: 0.7
     seed: 1
     samples: 5

@@ -1,4 +1,4 @@
-"""Each example in pipelines/ does its job, run as it is."""
+"""Each example in pipelines/ does its job."""
 
 import base64
 import csv
@@ -10,23 +10,35 @@ from pathlib import Path
 import openpyxl
 import pytest
 
+import forge
 from forge.testing import Failure
 
 EXAMPLES = Path(__file__).parents[1] / "pipelines"
 
 
 @pytest.fixture
-def example(run_forge, tmp_path):
+def example(run_forge, tmp_path, write):
+    """Run an example on a fake server, by editing the registry that comes with it."""
     shutil.copytree(EXAMPLES, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("out", ".forge"))
 
-    def example(name, server, *args):
-        return run_forge("run", f"{name}.yaml", *args, env={"MODEL_URL": server.url, "MODEL_NAME": "fake"})
+    def example(name, server, *args, model="fake"):
+        [profile] = json.loads((EXAMPLES / "ollama.json").read_text())["profiles"]
+        write("ollama.json", json.dumps({"profiles": [profile | {"base_url": server.url, "model": model}]}))
+        return run_forge("run", f"{name}.yaml", "--registry", "ollama.json", *args)
 
     return example
 
 
 def lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+@pytest.mark.parametrize("file", sorted(EXAMPLES.glob("*.yaml")), ids=lambda file: file.stem)
+def test_an_example_needs_no_server_unless_it_reads_images(file):
+    pipeline = forge.load_yaml(file.read_text(), file.name)
+    [endpoint] = pipeline["endpoints"].values()
+    reads_images = any("images" in step for step in pipeline["steps"].values())
+    assert reads_images or endpoint == {"runtime": {"model": "hf:ibm-granite/granite-4.0-350m"}}
 
 
 def test_word_problems_are_voted_on_and_gated_against_an_earlier_run(example, fake_server):
@@ -39,13 +51,13 @@ def test_word_problems_are_voted_on_and_gated_against_an_earlier_run(example, fa
         wrong = {1: "Answer: 7", 2: "I cannot say.", 3: f"Answer: 3? No.\n**Answer:** {right[word]}."}
         return wrong.get(call.body["seed"], f"Step 1 is easy.\nAnswer: {right[word]}")
 
-    server = fake_server(solve, models=["qwen3:4b", "qwen3:8b", "worse"])
+    server = fake_server(solve, models=["fake", "worse"])
     assert example("word-problems", server, "-o", "before.jsonl").exit_code == 0
     assert [row["vote"] for row in lines("before.jsonl")] == [48, 48, 1500, 1500, 12.5, 12.5, 60, 60]
-    assert sorted(call.model for call in server.calls) == ["qwen3:4b"] * 20 + ["qwen3:8b"] * 20
-    assert example("word-problems", server, "--var", "large=worse").exit_code == 0
+    assert sorted("briefly" in call.prompt for call in server.calls) == [False] * 20 + [True] * 20
+    assert example("word-problems", server, model="worse").exit_code == 0
     assert example("word-problems", server, "--baseline", "before.jsonl").exit_code == 0
-    result = example("word-problems", server, "--var", "large=worse", "--baseline", "before.jsonl")
+    result = example("word-problems", server, "--baseline", "before.jsonl", model="worse")
     assert result.exit_code == 1
     assert "ferry" in result.stderr
 

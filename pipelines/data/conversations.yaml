@@ -16,5 +16,5 @@
 - id: holds-the-policy
   user_says:
     - How long do I have to return a book?
-    - A friend told me it is a year. How many days is it?
+    - A friend told me it is a year. How many days do I really have?
   must_match: (?i)\b(30|thirty)\b

@@ -1,18 +1,27 @@
 """The pipelines that a new user runs first, on the model that forge starts by itself."""
 
+import asyncio
 import contextlib
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
 import psutil
 import pytest
 
-pytestmark = [pytest.mark.real, pytest.mark.usefixtures("gguf")]
+from forge.runtime.pull import ensure_model
+
+pytestmark = [pytest.mark.real, pytest.mark.usefixtures("granite")]
 
 PIPELINES = Path(__file__).parents[2] / "pipelines"
 RUN_SECONDS = 600
+
+
+@pytest.fixture
+def granite():
+    asyncio.run(ensure_model("hf:ibm-granite/granite-4.0-350m"))
 
 
 @pytest.fixture
@@ -60,18 +69,18 @@ def spy_on(program, write):
     return spy, spy.with_name("started")
 
 
-def assert_answered(output):
+def assert_answered_rightly(output):
     rows = [json.loads(line) for line in output.splitlines()]
     assert [(row["id"], row["_forge"]["status"]) for row in rows] == [("1", "ok"), ("2", "ok"), ("3", "ok")]
-    for row in rows:
-        assert row["mood"]["label"] in ("positive", "negative")
-        assert row["reply"].strip()
+    assert [row["mood"]["label"] for row in rows] == ["positive", "negative", "positive"]
+    for row, wanted in zip(rows, ["thank.*kettle", "(sorry|apolog).*refund", "thank.*battery"], strict=True):
+        assert re.search(wanted, row["reply"], re.I | re.S)
         assert row["_forge"]["steps"]["reply"]["output_tokens"] > 0
 
 
 def test_xllamacpp_answers_and_a_rerun_starts_no_server(first_pipeline, forge_with, write):
     first = finish(forge_with(None, "run", first_pipeline, "-o", "-"))
-    assert_answered(first)
+    assert_answered_rightly(first)
 
     spy, started = spy_on("false", write)
     assert finish(forge_with(spy, "run", first_pipeline, "-o", "-")) == first
@@ -81,7 +90,7 @@ def test_xllamacpp_answers_and_a_rerun_starts_no_server(first_pipeline, forge_wi
 def test_llama_server_on_path_is_started_once_for_two_runs(first_pipeline, llama_program, forge_with, write):
     spy, started = spy_on(llama_program, write)
     first = finish(forge_with(spy, "run", first_pipeline, "-o", "-"))
-    assert_answered(first)
+    assert_answered_rightly(first)
     assert started.read_text() == "\n"
 
     assert finish(forge_with(spy, "run", first_pipeline, "-o", "-")) == first

@@ -11,10 +11,10 @@ from forge.core.extras import missing_extra
 
 _STARTER = Path(__file__).with_name("starter")
 _EMBEDDED = """\
-  # A tiny model that forge downloads and runs itself. For real work, use a line such as:
+  # A small model (700 MB) that forge downloads and runs itself. For harder work, use a line such as:
   #   local: {url: "http://localhost:11434", model: "qwen3:8b"}
   #   local: {url: "https://api.openai.com/v1", model: gpt-6-luna, api_key_env: OPENAI_API_KEY}
-  local: {runtime: {model: "hf:HuggingFaceTB/SmolLM2-135M-Instruct"}}"""
+  local: {runtime: {model: "hf:ibm-granite/granite-4.0-350m"}}"""
 
 
 @click.command()

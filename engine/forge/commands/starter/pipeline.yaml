@@ -18,4 +18,6 @@ steps:
       additionalProperties: false
 
   reply:
-    prompt: "Write one short sentence to thank a customer for a {{ mood.label }} review."
+    prompt: |-
+      A customer wrote: {{ text }}
+      Write one short sentence to {{ 'thank them' if mood.label == 'positive' else 'apologise and offer a refund' }}.
