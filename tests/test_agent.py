@@ -283,7 +283,7 @@ def test_a_mistake_in_with_comes_before_any_call(run, server, old, new, cause):
     assert cause in result.stderr
 
 
-def test_the_example_prices_each_order_with_its_tool(run_forge, fake_server, tmp_path):
+def test_the_example_prices_each_order_with_its_tool(run_forge, fake_server, write, tmp_path):
     steps = [{"title": name, "specialist": name, "sub_steps": ["Do it"]} for name in ("pricer", "writer")]
 
     def script(call):
@@ -296,7 +296,9 @@ def test_the_example_prices_each_order_with_its_tool(run_forge, fake_server, tmp
             return PLAN | {"steps": steps}
         return PASSED if "Review this" in call.prompt else "Total " + re.search(r"\$\d+", call.prompt)[0]
 
-    env = {"MODEL_URL": fake_server(script).url, "MODEL_NAME": "fake", "FORGE_STORE": str(tmp_path)}
-    result = run_forge("run", str(ROOT / "pipelines/agent.yaml"), env=env)
+    profile = {"id": "fake", "base_url": fake_server(script).url, "model": "fake"}
+    write("fake.json", json.dumps({"profiles": [profile]}))
+    env = {"FORGE_STORE": str(tmp_path)}
+    result = run_forge("run", str(ROOT / "pipelines/agent.yaml"), "--registry", "fake.json", env=env)
     assert result.exit_code == 0, result.stderr
     assert [row["quote"]["answer"] for row in result.rows] == ["Total $167", "Total $27"]

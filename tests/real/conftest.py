@@ -1,4 +1,4 @@
-"""Real Ollama and real llama-server, each on a free loopback port, serving the quickstart's model."""
+"""Real Ollama and real llama-server, each on a free loopback port, serving a very small model."""
 
 import asyncio
 import contextlib
