@@ -11,17 +11,24 @@ from msgspec.structs import replace
 from forge.call.budget import Ceilings
 from forge.core import limits
 from forge.core.errors import Problem, UsageError, suggest
-from forge.core.yaml12 import load_yaml
+from forge.core.yaml12 import KeyPath, load_yaml
 from forge.pipeline.config import Config
+from forge.pipeline.document import dotted
 from forge.pipeline.files import load_file
 from forge.pipeline.model import Check, Export, InputSpec, Pipeline, Variant
 from forge.pipeline.scope import Scope
 from forge.pipeline.steps import StepCompiler
 from forge.templating.compiler import Compiler
+from forge.templating.nested import NestedTemplates
+
+_GIVEN = "_given_vars"
+"""The names that --var set. They are kept in the document, as a Ray worker's copy has them under `vars`."""
 
 
 def compile_pipeline(config: Config, variables: Mapping[str, Any]) -> Pipeline:
-    document, compiler = config.document, Compiler(config.plugins)
+    document = config.document
+    document.data.setdefault(_GIVEN, []).extend(variables)
+    compiler = _compiler(config)
     if not document.data.get("steps"):
         document.report((), "there are no steps", "Add, for example, steps: {answer: {prompt: Say hello}}")
     constants = _constants(config, variables)
@@ -58,6 +65,35 @@ def compile_pipeline(config: Config, variables: Mapping[str, Any]) -> Pipeline:
         for name in variables.keys() - used:
             document.add(Problem(f"--var {name}: the pipeline does not use it", hint=suggest(name, used)))
     return pipeline
+
+
+def _compiler(config: Config) -> Compiler:
+    """With the templates that the file's own vars and matrix hold."""
+    document = config.document
+    written: dict[KeyPath, Any] = {
+        ("vars", name): value
+        for name, value in config.section("vars").items()
+        if name not in document.data[_GIVEN]
+    }
+    for name, values in config.section("matrix").items():
+        written |= {("matrix", name, index): value for index, value in enumerate(values)}
+    nested = NestedTemplates(written)
+    compiler = Compiler(config.plugins, nested)
+    problems: list[tuple[Problem, KeyPath]] = []
+    for text, path in nested.places.items():
+        try:
+            nested.compiled[text] = compiler.nested_template(text)
+        except UsageError as error:
+            problems += [(problem, path) for problem in error.problems]
+    if cycle := nested.cycle():
+        nested.compiled.clear()
+        message = f"templates use each other in a circle: {' -> '.join(map(dotted, cycle))}"
+        problems.append((Problem(message, hint="Write one of them out in full."), cycle[0]))
+    for problem, path in problems:
+        # Placed by line alone, since a value with a problem at its key is dropped and its name is unknown.
+        line = document.line(path)
+        document.add(Problem(f"{dotted(path)}: {problem.message}", document.name, line, problem.hint))
+    return compiler
 
 
 def _constants(config: Config, variables: Mapping[str, Any]) -> dict[str, Any]:

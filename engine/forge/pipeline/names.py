@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from msgspec import Struct
 
 from forge.core.errors import Problem, suggest
+from forge.pipeline.document import dotted
 from forge.pipeline.model import Pipeline
 from forge.pipeline.scope import Use
 from forge.pipeline.steps import CompiledStep
@@ -61,7 +62,7 @@ class Binder:
     def _bind_all(self, uses: Iterable[Use], earlier: list[str], steps: dict[str, CompiledStep]) -> set[str]:
         needs: set[str] = set()
         for use in uses:
-            for name in sorted(use.compiled.names):
+            for name in sorted(use.compiled.own_names):
                 if problem := self._bind(name, use, earlier):
                     self._report(use, name, *problem)
             needs |= use.names.intersection(earlier)
@@ -84,7 +85,7 @@ class Binder:
         if other or name in use.locals or name in earlier:
             return None
         if name in self._steps:
-            if use.path[:2] == ("steps", name):
+            if (use.reader or use.path)[:2] == ("steps", name):
                 return f"'{name}' is this step", "Only 'ensure' sees a step's own value."
             return f"the step '{name}' does not come before this one", "A step sees only the steps above it."
         found = columns_for(name, columns)
@@ -109,4 +110,6 @@ class Binder:
     def _report(self, use: Use, word: str, message: str, hint: str) -> None:
         found = re.search(rf"\{{[{{%][^}}]*\b{re.escape(word)}\b", use.compiled.source)
         line = use.compiled.source.count("\n", 0, found.end()) + 1 if found else None
+        if use.reader:
+            hint += f" {dotted(use.reader)} uses it."
         self._document.add(Problem(message, use.file, line, hint), use.path)

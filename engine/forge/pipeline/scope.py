@@ -12,6 +12,7 @@ from forge.core.yaml12 import KeyPath
 from forge.pipeline.config import Config
 from forge.pipeline.document import read_text
 from forge.templating.compiler import Compiled, Compiler, Expression, Template, sole_expression
+from forge.templating.nested import is_template
 
 
 class Use(Struct, frozen=True):
@@ -26,10 +27,12 @@ class Use(Struct, frozen=True):
     file: str | None = None
     is_optional: bool = False
     """Its names need not exist."""
+    reader: KeyPath | None = None
+    """For a template in vars or matrix: the key whose template reads it."""
 
     @property
     def names(self) -> frozenset[str]:
-        return self.compiled.names - self.locals
+        return self.compiled.own_names - self.locals
 
 
 class Scope:
@@ -51,7 +54,7 @@ class Scope:
             template = self._compiler.template(source)
         except UsageError as error:
             raise UsageError(*(replace(problem, file=str(file)) for problem in error.problems)) from None
-        self.uses.append(Use(template, path, True, self.locals, str(file)))
+        self._note(Use(template, path, True, self.locals, str(file)))
         return template
 
     def expression(self, source: str | float | bool, path: KeyPath, *, optional: bool = False) -> Expression:
@@ -59,7 +62,7 @@ class Scope:
 
     def condition(self, source: str | bool, path: KeyPath, *also: str) -> Expression:
         condition = self._compiler.condition(str(source))
-        self.uses.append(Use(condition, path, False, self.locals.union(also)))
+        self._note(Use(condition, path, False, self.locals.union(also)))
         return condition
 
     def value(self, source: str, path: KeyPath) -> Template | Expression:
@@ -70,10 +73,11 @@ class Scope:
 
     def constant(self, given: Any, path: KeyPath) -> Any:
         """A setting, which may be written with vars and matrix values but not with data."""
-        if not isinstance(given, str) or ("{{" not in given and "{%" not in given):
+        if not is_template(given):
             return given
+        before = len(self.uses)
         compiled = self.value(given, path)
-        if unknown := sorted(compiled.names - self.constants.keys()):
+        if unknown := sorted(self.names_since(before) - self.constants.keys()):
             hint = suggest(unknown[0], self.constants, "vars or matrix values")
             if path[-1] == "model":
                 hint += " Data can choose a model only through 'complexity' and 'routes'."
@@ -92,6 +96,18 @@ class Scope:
             return self.value(given, path)
         return lambda names: given
 
+    def names_since(self, count: int) -> set[str]:
+        """Those in all but the first `count` uses."""
+        return {name for use in self.uses[count:] for name in use.compiled.own_names}
+
     def _noted[T: Compiled](self, compiled: T, path: KeyPath, is_optional: bool = False) -> T:
-        self.uses.append(Use(compiled, path, True, self.locals, is_optional=is_optional))
+        self._note(Use(compiled, path, True, self.locals, is_optional=is_optional))
         return compiled
+
+    def _note(self, use: Use) -> None:
+        nested = self._compiler.nested
+        self.uses.append(use)
+        self.uses += [
+            Use(nested.compiled[text], nested.places[text], use.shapes_request, use.locals, reader=use.path)
+            for text in nested.reached(use.compiled, self.constants)
+        ]

@@ -1,12 +1,13 @@
 """Compiles templates and expressions once, and notes the names that each uses."""
 
 import re
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections.abc import Callable, Collection, Iterator
+from functools import cache, cached_property
 from typing import Any
 
 from jinja2 import TemplateError, TemplateSyntaxError, meta, nodes
 from jinja2.parser import Parser
+from jinja2.visitor import NodeTransformer
 
 from forge.core.errors import CallError, ErrorCode, Problem, UsageError, suggest
 from forge.core.steps import Names
@@ -14,6 +15,7 @@ from forge.plugins import Plugins
 from forge.templating import values
 from forge.templating.bounds import Rendering, joined
 from forge.templating.filters import applied_filter, check_arguments
+from forge.templating.nested import NestedTemplates
 from forge.templating.sandbox import Sandbox, Strictness
 
 _ONE_EXPRESSION = re.compile(r"\s*\{\{((?:(?!\{\{).)*)\}\}\s*", re.DOTALL)
@@ -27,15 +29,41 @@ def sole_expression(source: str) -> str | None:
 
 
 class Compiled:
-    def __init__(self, source: str, tree: nodes.Template, sandbox: Sandbox, is_condition: bool) -> None:
+    def __init__(self, source: str, tree: nodes.Template, compiler: Compiler, is_condition: bool) -> None:
+        sandbox, self._nested = compiler.sandbox, compiler.nested
         self.source = source
         self.fields = frozenset(_field_paths(tree))
         """Each `a.b.c` in it, as a tuple."""
+        nesting = _Nesting(self._nested.values)
+        tree = nesting.visit(tree) if self._nested.values else tree
         tree = Strictness(is_condition=is_condition).visit(tree).set_lineno(1)
         tree.set_environment(sandbox)
-        self.names = frozenset(meta.find_undeclared_variables(tree))
+        self.own_names = frozenset(meta.find_undeclared_variables(tree))
+        self.nested_paths = [path for path in nesting.paths if path[0] in self.own_names]
+        """What it reads of the vars and matrix values that hold templates."""
         self._sandbox = sandbox
         self._render = sandbox.from_string(tree).root_render_func
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        """Its own, and those of any template that it may read."""
+        nested = self._nested
+        return self.own_names.union(*(nested.compiled[text].own_names for text in nested.reached(self, {})))
+
+    def within(self, outer: Rendering) -> Any:
+        """Its value for the template that reads it, whose names and limits it shares."""
+        outer.count(1)
+        inner = Rendering(self._sandbox, outer.parent, None, {})
+        inner.passes = outer.passes
+        try:
+            return self._run(inner)
+        except Exception as error:
+            raise self._failure(error) from None
+        finally:
+            outer.passes = inner.passes
+
+    def _run(self, rendering: Rendering) -> Any:
+        raise NotImplementedError
 
     def _failure(self, error: Exception) -> Exception:
         if isinstance(error, values.NeedsSkippedStep | CallError):
@@ -50,20 +78,25 @@ class Compiled:
 class Template(Compiled):
     def __call__(self, names: Names) -> str:
         try:
-            return joined(self._render(Rendering(self._sandbox, names, None, {})))  # type: ignore[arg-type]
+            return self._run(Rendering(self._sandbox, names, None, {}))  # type: ignore[arg-type]
         except Exception as error:
             raise self._failure(error) from None
+
+    def _run(self, rendering: Rendering) -> str:
+        return joined(self._render(rendering))
 
 
 class Expression(Compiled):
     def __call__(self, names: Names) -> Any:
-        context = Rendering(self._sandbox, names, None, {})  # type: ignore[arg-type]
         try:
-            for _ in self._render(context):
-                pass
-            return self._checked(values.plain(values.defined(context.vars[_RESULT])))
+            return self._run(Rendering(self._sandbox, names, None, {}))  # type: ignore[arg-type]
         except Exception as error:
             raise self._failure(error) from None
+
+    def _run(self, rendering: Rendering) -> Any:
+        for _ in self._render(rendering):
+            pass
+        return self._checked(values.plain(values.defined(rendering.vars[_RESULT])))
 
     def _checked(self, value: Any) -> Any:
         return value
@@ -79,18 +112,27 @@ class Condition(Expression):
 class Compiler:
     """Its methods raise UsageError, with the line counted inside the source."""
 
-    def __init__(self, plugins: Plugins) -> None:
+    def __init__(self, plugins: Plugins, nested: NestedTemplates | None = None) -> None:
         self._plugins = plugins
+        self.nested = nested or NestedTemplates({})
         self.sandbox = Sandbox()
+        self.sandbox.filters["_nested"] = self.nested.read
         for offer in plugins.listed("filters"):
             self.sandbox.add_filter(offer.name, plugins.find("filters", offer.name, "filter"))
         self.template: Callable[[str], Template] = cache(self._template)
         self.expression: Callable[[str], Expression] = cache(lambda text: self._expression(text, Expression))
         self.condition: Callable[[str], Expression] = cache(lambda text: self._expression(text, Condition))
 
+    def nested_template(self, source: str) -> Compiled:
+        """One `{{ expression }}` keeps its type. Other text keeps the last newline, which Jinja drops."""
+        inside = sole_expression(source)
+        if inside and source == f"{{{{{inside.strip('-+')}}}}}" and "}}" not in inside:
+            return self.expression(source)
+        return self.template(source + "\n" * source.endswith("\n"))
+
     def _template(self, source: str) -> Template:
         try:
-            return Template(source, self._checked(self.sandbox.parse(source)), self.sandbox, False)
+            return Template(source, self._checked(self.sandbox.parse(source)), self, False)
         except (TemplateSyntaxError, RecursionError, SyntaxError, ValueError) as error:
             hint = "To keep braces as text, put them between {% raw %} and {% endraw %}."
             raise _syntax_error("template", error, hint) from None
@@ -102,7 +144,7 @@ class Compiler:
             if not parser.stream.eos:
                 parser.fail(f"unexpected '{parser.stream.current.value}'")
             tree = nodes.Template([nodes.Assign(nodes.Name(_RESULT, "store"), expression)])
-            return kind(source, self._checked(tree), self.sandbox, kind is Condition)
+            return kind(source, self._checked(tree), self, kind is Condition)
         except (TemplateSyntaxError, RecursionError, SyntaxError, ValueError) as error:
             hint = "An expression has no {{ }}, and text in it is quoted: label == 'yes' and score > 3"
             raise _syntax_error("expression", error, hint) from None
@@ -135,6 +177,32 @@ class Compiler:
             hint = self._plugins.hint(use.name, known, "filters")
             raise UsageError(Problem(f"unknown filter '{use.name}'", line=use.lineno, hint=hint))
         self.sandbox.add_filter(use.name, self._plugins.find("filters", use.name, "filter"))
+
+
+class _Nesting(NodeTransformer):
+    """Sends each `name.a.b` whose name may hold a template through `NestedTemplates.read`."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = names
+        self.paths: list[tuple[str, ...]] = []
+
+    def visit_Name(self, node: nodes.Name | nodes.Getattr | nodes.Getitem) -> nodes.Node:
+        path = _path(node)
+        if path is None or path[0] not in self._names or node.ctx != "load":
+            return self.generic_visit(node)
+        self.paths.append(path)
+        fields = [nodes.Const(field) for field in path[1:]]
+        return nodes.Filter(nodes.Name(path[0], "load"), "_nested", fields, [], None, None)
+
+    def visit_Call(self, node: nodes.Call) -> nodes.Node:
+        if not isinstance(method := node.node, nodes.Getattr):
+            return self.generic_visit(node)
+        node.node = method.node  # The method's name is not a field.
+        self.generic_visit(node)
+        method.node, node.node = node.node, method
+        return node
+
+    visit_Getattr = visit_Getitem = visit_Name
 
 
 def _syntax_error(noun: str, error: Exception, hint: str) -> UsageError:
