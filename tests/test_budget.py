@@ -58,8 +58,8 @@ def test_a_reply_that_was_cut_off_is_taken_to_cost_the_most_that_it_could(run, f
             "'dear' has no price",
         ),
         (
-            "steps: {a: {prompt: Hi, max_tokens: 5, extra_body: {n: 8}}}\nbudget: {tokens: 900}",
-            "extra_body sets 'n'",
+            "steps: {a: {prompt: Hi, max_tokens: 5, extra_body: {n_predict: 8}}}\nbudget: {tokens: 900}",
+            "extra_body sets 'n_predict'",
         ),
     ],
 )

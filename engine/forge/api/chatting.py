@@ -11,7 +11,7 @@ from forge.core.chat import Effort, Message, Reply, Request, ToolSpec
 from forge.core.errors import Problem, UsageError, suggest
 from forge.core.events import Finish, StreamEvent, UsageReport
 from forge.core.settings import Route
-from forge.pipeline.asking import optional_fields
+from forge.pipeline.asking import check_one_reply, optional_fields
 from forge.pipeline.config import Config
 
 Messages = str | Sequence[Message | Mapping[str, Any]]
@@ -55,9 +55,11 @@ def chat_request(config: Config, messages: Messages, **options: Unpack[ChatOptio
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]
     try:
-        return convert(fields, Request), route
+        request = convert(fields, Request)
     except ValidationError as error:
         raise UsageError(f"bad chat request: {error}") from None
+    check_one_reply(request.extra_body)
+    return request, route
 
 
 async def events_of(governor: Governor, request: Request, route: Route) -> AsyncGenerator[StreamEvent]:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from copy import copy
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from forge.batches.book import Book
 from forge.batches.waves import Waves
@@ -16,7 +16,7 @@ from forge.call.store import Store
 from forge.core.batches import BatchApi, BatchDialect
 from forge.core.errors import CallError
 from forge.core.servers import HttpRequest, HttpResponse, Target
-from forge.core.settings import Endpoint, Price
+from forge.core.settings import Endpoint
 from forge.core.text import counted
 
 log = logging.getLogger("forge")
@@ -89,8 +89,7 @@ class Desk:
         api, price = self._apis[target.endpoint.id], target.settings.price
         if api is None or price is None:
             return target
-        price = Price(*(each * api.price_share for each in astuple(price)))
-        return replace(target, settings=replace(target.settings, price=price))
+        return replace(target, settings=replace(target.settings, price=price.times(api.price_share)))
 
     async def send(
         self, key: bytes, sent: HttpRequest, target: Target, read: Callable[[HttpResponse], Awaitable[None]]

@@ -40,8 +40,7 @@ class Budget:
         prompt = request.most_input_tokens() + (len(repr(request.extra_body)) if request.extra_body else 0)
         reply = request.max_tokens or 0
         price = target.settings.price
-        dearest_input = max(price.input, price.cache_write, price.cached_input) if price else 0
-        usd = (prompt * dearest_input + reply * price.output) / 1e6 if price else 0
+        usd = price.most(prompt, reply) if price else 0
         wanted = {"usd": usd, "tokens": prompt + reply, "calls": 1}
         while short := [
             name for name, top in self._ceilings.items() if self._committed[name] + wanted[name] > top

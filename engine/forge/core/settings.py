@@ -90,8 +90,14 @@ class Price(Struct, frozen=True):
     output: float
     cached_input: float
     cache_write: float
+    tiers: tuple[tuple[int, Price], ...] = ()
+    """The price of a whole call that has more than so many input tokens, shortest first."""
 
     def of(self, usage: Usage) -> float:
+        """The cost of one call. A sum of several calls' usage would reach a tier that none of them did."""
+        for above, tier in reversed(self.tiers):
+            if usage.input_tokens > above:
+                return tier.of(usage)
         plain = max(0, usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens)
         return (
             plain * self.input
@@ -99,6 +105,22 @@ class Price(Struct, frozen=True):
             + usage.cache_write_tokens * self.cache_write
             + usage.output_tokens * self.output
         ) / 1e6
+
+    def most(self, input_tokens: int, output_tokens: int) -> float:
+        """The most that a call of up to this size can cost."""
+        dearest_input = max(self.input, self.cached_input, self.cache_write)
+        own = (input_tokens * dearest_input + output_tokens * self.output) / 1e6
+        reached = (tier for above, tier in self.tiers if input_tokens > above)
+        return max([own, *(tier.most(input_tokens, output_tokens) for tier in reached)])
+
+    def times(self, share: float) -> Price:
+        return Price(
+            self.input * share,
+            self.output * share,
+            self.cached_input * share,
+            self.cache_write * share,
+            tuple((above, tier.times(share)) for above, tier in self.tiers),
+        )
 
 
 class ModelSettings(Struct, frozen=True):

@@ -1,6 +1,6 @@
 """From a step's keys, its preset and the defaults to the asker that makes its calls."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -38,6 +38,14 @@ ASKING_KEYS = (
     ),
 )
 RIVAL_KEYS = (("prompt", "prompt_file", "turns"), ("system", "system_file"), ("model", "complexity"))
+_REPLY_COUNTS = ("n", "best_of", "n_cmpl", "num_return_sequences", "candidate_count", "candidateCount")
+
+
+def check_one_reply(extra_body: Mapping[str, Any] | None) -> None:
+    for key in _REPLY_COUNTS:
+        if extra_body and extra_body.get(key) not in (None, 1):
+            hint = "For several answers, give a step 'samples', or make several calls."
+            raise UsageError(Problem(f"'{key}' pays for several replies, but only one is kept", hint=hint))
 
 
 def optional_fields(from_preset: Iterable[str]) -> tuple[str, ...]:
@@ -131,9 +139,11 @@ class AskerBuilder:
             key, value = str(path[-1]), self._scope.constant(given, path)
             value = [value] if key == "stop" and isinstance(value, str) else value
             try:
-                return getattr(convert({"messages": (), key: value}, Request, strict=False), key)
+                request = convert({"messages": (), key: value}, Request, strict=False)
             except ValidationError:
                 raise UsageError(f"{value!r} is not a value that it can take") from None
+            check_one_reply(request.extra_body)
+            return getattr(request, key)
 
         keys = self._keys
         fields: dict[str, Any] = {key: keys.compiled(key, checked, self._scope) for key in SAMPLING_KEYS}
@@ -155,8 +165,7 @@ class AskerBuilder:
         config, before = self._scope.config, len(self._scope.uses)
         model = str(self._scope.constant(given, path))
         check_served(model, config)
-        named = {name for use in self._scope.uses[before:] for name in use.names}
-        return Route(model, pinned=not named.isdisjoint(config.section("matrix")))
+        return Route(model, pinned=not self._scope.names_since(before).isdisjoint(config.section("matrix")))
 
     def _routed(self, given: str, path: KeyPath) -> Callable[[Names], Route]:
         level_of, config = self._scope.template(given, path), self._scope.config
@@ -205,7 +214,7 @@ class AskerBuilder:
             except ValueError as error:
                 raise CallError(ErrorCode.TEMPLATE, f"bad JSON Schema: {error}") from None
 
-        if any(use.compiled.names - scope.constants.keys() for use in scope.uses[before:]):
+        if scope.names_since(before) - scope.constants.keys():
             return lambda names: compiled(json.encode(fill(names)))
         fixed = self.fixed_schema = compiled(json.encode(fill(scope.constants)))
         return lambda names: fixed

@@ -102,7 +102,10 @@ def read_config(
     for id, keys in _sound_entries(document, "endpoints").items():
         with document.at("endpoints", id):
             endpoints.append(endpoint_from(id, keys, folder, environment))
-    models = {name: model_from(keys) for name, keys in _sound_entries(document, "models").items()}
+    models = {}
+    for name, keys in _sound_entries(document, "models").items():
+        with document.at("models", name, "price"):
+            models[name] = model_from(keys)
     if "endpoints" not in document.data and host is not None:
         endpoints, source, models = list(host.endpoints), "its host", host.models | models
         environment.secrets.update(host.secrets)

@@ -129,7 +129,11 @@ def model_from(keys: dict[str, Any]) -> ModelSettings:
     return replace(model, revision=revision, price=_price(keys["price"]) if "price" in keys else None)
 
 
-def _price(given: float | dict[str, float]) -> Price:
-    rates = given if isinstance(given, dict) else {"input": given, "output": given}
+def _price(given: float | dict[str, Any]) -> Price:
+    rates: dict[str, Any] = dict(given) if isinstance(given, dict) else {"input": given, "output": given}
+    rates.pop("above", None)
+    tiers = {int(tier["above"]): _price(tier) for tier in rates.get("tiers", ())}
+    if len(tiers) < len(rates.pop("tiers", ())):
+        raise UsageError("two tiers have the same 'above'")
     usual = {"cached_input": rates["input"], "cache_write": rates["input"] * _CACHE_WRITE_SURCHARGE}
-    return Price(**usual | rates)
+    return Price(**usual | rates, tiers=tuple(sorted(tiers.items())))
