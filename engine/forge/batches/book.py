@@ -101,6 +101,12 @@ class Book:
             filled = "UPDATE batch_items SET status = ?, body = ? WHERE batch = ? AND status IS NULL"
             self._db.execute(filled, (result.status, result.body, name))
 
+    def drop_unanswered(self, name: str) -> int:
+        """Gives how many of the batch's calls had no reply."""
+        with self._store.transaction():
+            dropped = "DELETE FROM batch_items WHERE batch = ? AND status IS NOT 200"
+            return self._db.execute(dropped, (name,)).rowcount
+
     def forget(self, name: str) -> None:
         with self._store.transaction():
             self._db.execute("DELETE FROM batch_items WHERE batch = ?", (name,))

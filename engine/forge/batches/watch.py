@@ -16,6 +16,7 @@ from forge.core.batches import BatchApi, BatchState
 from forge.core.errors import CallError, ErrorCode
 from forge.core.scrubbing import scrubbed_bytes
 from forge.core.servers import HttpResponse, Target
+from forge.core.text import counted
 
 log = logging.getLogger("forge")
 
@@ -27,6 +28,10 @@ _NO_RESULT = HttpResponse(500, {}, b"the batch ended with no result for this req
 
 class BatchLost(RunStopped):
     """The provider answers, but lacks the batch or gives no results that can be read."""
+
+
+class BatchCancelled(RunStopped):
+    """Its finished replies are in the store, and its other calls are in no batch."""
 
 
 def item_id(name: str, item: bytes) -> str:
@@ -50,10 +55,22 @@ class Watch:
             state, is_ours = await self._ending(batch_id), self.batch.id is not None
             for url in state.results:
                 is_ours |= await self._patiently(partial(self._download, url), has_ended=True)
+            # One that was cancelled at once has no results to be recognised by.
+            if state.is_cancelled and (is_ours or not state.results):
+                self._give_up(batch_id)
+                return True
             if is_ours:
                 self._book.note_missing(name, state.failure or _NO_RESULT)
                 return True
         return False
+
+    def _give_up(self, batch_id: str) -> None:
+        if left := self._book.drop_unanswered(self.batch.name):
+            message = (
+                f"batch {batch_id} on {self.target.endpoint.id} was cancelled at the provider, with "
+                f"{counted(left, 'call')} unanswered. Run the command again to ask for what is left"
+            )
+            raise BatchCancelled(ErrorCode.ABORTED, message)
 
     async def _candidates(self) -> list[str]:
         batch = self.batch

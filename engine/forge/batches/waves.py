@@ -9,7 +9,7 @@ from copy import copy
 from typing import Any
 
 from forge.batches.book import Batch, Book
-from forge.batches.watch import BatchLost, Watch, item_id
+from forge.batches.watch import BatchCancelled, BatchLost, Watch, item_id
 from forge.call.batching import BatchGone
 from forge.call.governor import Governor
 from forge.call.journey import RunStopped
@@ -47,6 +47,7 @@ class Waves:
         self._waiters: dict[str, list[asyncio.Future[BaseException | None]]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._submitting = asyncio.Lock()
+        self._cancelled: BatchCancelled | None = None
         self.watches: set[Watch] = set()
 
     async def response(self, item: bytes, sent: HttpRequest, api: BatchApi, target: Target) -> HttpResponse:
@@ -64,7 +65,8 @@ class Waves:
             else:
                 name = self._gathered.get(item) or self._gather(item, sent, api, target)
             self._waiters[name].append(waiter := asyncio.get_running_loop().create_future())
-            if error := await waiter:
+            # A cancelled batch may have finished this call first.
+            if (error := await waiter) and not (error is self._cancelled and self._book.result(item)):
                 raise copy(error) if isinstance(error, CallError) else error
 
     async def aclose(self) -> None:
@@ -126,6 +128,8 @@ class Waves:
         lines, wave.lines = wave.lines, {}
         for item in lines:
             del self._gathered[item]
+        if self._cancelled:
+            raise self._cancelled
         if self._dispatcher.is_halted:
             raise RunStopped(ErrorCode.ABORTED, "the run stopped first")
         batch = self._book.add(wave.name, list(lines))  # First, so that no kill leaves a batch unknown.
@@ -161,5 +165,8 @@ class Waves:
         self.watches.add(watch := Watch(batch, api, target, self._governor, self._book))
         try:
             return await watch.collect()
+        except BatchCancelled as error:
+            self._cancelled = self._cancelled or error
+            raise self._cancelled from None
         finally:
             self.watches.discard(watch)

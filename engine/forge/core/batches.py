@@ -16,6 +16,8 @@ class BatchState(Struct, frozen=True):
     """The URLs of its JSONL results. The key goes with them, so they are built from the endpoint's own."""
     failure: HttpResponse | None = None
     """Why the batch as a whole failed, as a live call would have been told."""
+    is_cancelled: bool = False
+    """Its owner cancelled it, so the same run does not submit its calls again."""
 
 
 class BatchApi(Protocol):

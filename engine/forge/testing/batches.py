@@ -25,6 +25,11 @@ class Batch:
     order: Json = field(default_factory=dict)  # OpenAI's parameters
     results: dict[str, tuple[int, Json] | None] = field(default_factory=dict)  # None if it expired
     created: float = field(default_factory=time.time)
+    cancelled_after: int | None = None  # how many requests were finished when its owner cancelled it
+
+    @property
+    def finished(self) -> dict[str, tuple[int, Json] | None]:
+        return dict(list(self.results.items())[: self.cancelled_after])
 
 
 class _Routes:
@@ -101,7 +106,7 @@ class OpenAIRoutes(_Routes):
 
     def _lines(self, batch: Batch) -> dict[str, list[Json]]:
         files: dict[str, list[Json]] = {"output": [], "error": []}
-        for item, result in batch.results.items():
+        for item, result in batch.finished.items():
             response = result and {"status_code": result[0], "request_id": "req", "body": result[1]}
             error = None if result else {"code": "batch_expired", "message": "The request expired."}
             line = {"id": f"batch_req_{item}", "custom_id": item, "response": response, "error": error}
@@ -114,10 +119,11 @@ class OpenAIRoutes(_Routes):
         if self._server.hold_batches:
             return {**described, "status": "in_progress", "request_counts": counts}
         files = self._lines(batch)
+        status = "expired" if None in batch.results.values() else "completed"
         return {
             **described,
             **{f"{kind}_file_id": f"{kind}-{batch.id}" if lines else None for kind, lines in files.items()},
-            "status": "expired" if None in batch.results.values() else "completed",
+            "status": status if batch.cancelled_after is None else "cancelled",
             "request_counts": {**counts, "completed": len(files["output"]), "failed": len(files["error"])},
         }
 
@@ -135,15 +141,16 @@ class AnthropicRoutes(_Routes):
             case "GET", "v1", "messages", "batches", name:
                 return self._describe(self._find(name))
             case "GET", "v1", "messages", "batches", name, "results":
-                results = self._find(name).results.items()
-                return _jsonl([{"custom_id": item, "result": _outcome(result)} for item, result in results])
+                outcomes = _outcomes(self._find(name)).items()
+                return _jsonl([{"custom_id": item, "result": outcome} for item, outcome in outcomes])
         return None
 
     def _describe(self, batch: Batch) -> Json:
         is_held = self._server.hold_batches
         counts = dict.fromkeys(("processing", "succeeded", "errored", "canceled", "expired"), 0)
+        outcomes = _outcomes(batch)
         for item in batch.requests:
-            counts["processing" if is_held else _outcome(batch.results.get(item))["type"]] += 1
+            counts["processing" if is_held else outcomes.get(item, _outcome(None))["type"]] += 1
         return {
             "id": batch.id,
             "type": "message_batch",
@@ -151,8 +158,14 @@ class AnthropicRoutes(_Routes):
             "request_counts": counts,
             "created_at": datetime.fromtimestamp(batch.created, UTC),
             "expires_at": datetime.fromtimestamp(batch.created + 86400, UTC),
+            "cancel_initiated_at": None if batch.cancelled_after is None else datetime.now(UTC),
             "results_url": None if is_held else f"{self._server.url}/v1/messages/batches/{batch.id}/results",
         }
+
+
+def _outcomes(batch: Batch) -> dict[str, Json]:
+    cancelled: dict[str, Json] = {item: {"type": "canceled"} for item in batch.results}
+    return cancelled | {item: _outcome(result) for item, result in batch.finished.items()}
 
 
 def _outcome(result: tuple[int, Json] | None) -> Json:

@@ -29,6 +29,7 @@ class _Batch(Struct):
     processing_status: str
     created_at: datetime
     request_counts: dict[str, int]
+    cancel_initiated_at: str | None = None
 
 
 class _Page(Struct):
@@ -85,8 +86,9 @@ class AnthropicBatches(ProviderBatches):
         url = self._url(f"/{quote(batch, safe='')}")
         found = self._read(await self._fetch(url), _Batch)
         done = sum(count for name, count in found.request_counts.items() if name != "processing")
+        has_ended, is_cancelled = found.processing_status == "ended", found.cancel_initiated_at is not None
         # Not its `results_url`, which could take the key to another host.
-        return BatchState(found.processing_status == "ended", done, (f"{url}/results",))
+        return BatchState(has_ended, done, (f"{url}/results",), is_cancelled=is_cancelled)
 
     def result(self, line: bytes) -> tuple[str, HttpResponse]:
         found = decoded(line, _Result)

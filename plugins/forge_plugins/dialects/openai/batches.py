@@ -102,7 +102,8 @@ class OpenAIBatches(ProviderBatches):
             fault = failure(429 if error.get("code") == "token_limit_exceeded" else 400, error)
         files = filter(None, (found.output_file_id, found.error_file_id))
         urls = tuple(self._url(f"files/{quote(file, safe='')}/content") for file in files)
-        return BatchState(found.status in _ENDED, counts.completed + counts.failed, urls, fault)
+        done = counts.completed + counts.failed
+        return BatchState(found.status in _ENDED, done, urls, fault, found.status == "cancelled")
 
     def result(self, line: bytes) -> tuple[str, HttpResponse]:
         found = decoded(line, _Result)
