@@ -1,10 +1,8 @@
 """Finding plugins, and what they offer."""
 
 import importlib
-import importlib.util
 import inspect
 import os
-import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -111,14 +109,14 @@ class Plugins:
                 return importlib.import_module(name)
         path = self.locate(name).resolve()
         if path not in self._modules:
-            spec = importlib.util.spec_from_file_location(f"_forge_{id(self)}_{path.stem}", path)
-            if not os.path.isfile(path) or spec is None or spec.loader is None:
+            from forge.modules import helper_files, load_module
+
+            if not os.path.isfile(path):
                 raise UsageError(Problem(f"{name} does not exist", hint=f"Looked for {path}."))
-            # Dataclasses and type hints look their module up by name.
-            module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
             with setting_up(name):
-                spec.loader.exec_module(module)
-            self._modules[path] = module
+                self._modules[path] = load_module(path)
+                for file in helper_files(path):
+                    self.files.setdefault(str(Path(name).parent / file.relative_to(path.parent)), file)
         return self._modules[path]
 
     def _load(self, name: str) -> Offers:
@@ -175,6 +173,11 @@ def _fault_in(attribute: str, function: object, marks: pluggy.HookimplOpts | Non
     hook = (marks and marks.get("specname")) or attribute
     if hook not in HOOKS:
         return f"is not a hook. {suggest(hook, HOOKS, 'hooks')}"
+    if marks and (marks.get("wrapper") or marks.get("hookwrapper")):
+        return (
+            "is a wrapper, but a hook only returns what its plugin offers. "
+            "To wrap a built-in stage, offer a stage that calls StageContext.builtin."
+        )
     if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
         return "is async. A hook is a plain function; the objects that it offers do the async work."
     return None
