@@ -1,7 +1,9 @@
 """The one place where forge talks to a model server."""
 
 import asyncio
+import ssl
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 import aiohttp
@@ -10,6 +12,7 @@ from yarl import URL
 
 from forge.call.proxies import proxy_for
 from forge.core import limits
+from forge.core.certificates import HOW_TO_TRUST, tls_context
 from forge.core.errors import CallError, ErrorCode
 from forge.core.scrubbing import scrubbed_bytes
 from forge.core.servers import HttpResponse
@@ -23,12 +26,14 @@ class _Way(NamedTuple):
     url: URL
     proxy: str | None
     timeout: aiohttp.ClientTimeout
+    tls: ssl.SSLContext | bool
 
 
 class HttpClient:
     def __init__(self) -> None:
         self._session: aiohttp.ClientSession | None = None
         self._ways: dict[tuple[Endpoint, str], _Way] = {}
+        self._tls_context = cache(tls_context)
         self._drops_connections: set[str] = set()
 
     async def open(
@@ -53,6 +58,7 @@ class HttpClient:
             headers=headers,
             proxy=way.proxy,
             timeout=way.timeout,
+            ssl=way.tls,
             allow_redirects=False,  # A redirect could carry the key to another host.
         )
         # llama.cpp offers to keep a connection, but closes it after a stream, under the next request.
@@ -84,7 +90,11 @@ class HttpClient:
     def _find_way(self, endpoint: Endpoint, url: str) -> _Way:
         full = URL(url).extend_query(endpoint.query) if endpoint.query else URL(url)
         timeout = aiohttp.ClientTimeout(total=None, connect=endpoint.timeout.connect)
-        way = self._ways[endpoint, url] = _Way(full, None if endpoint.is_local else proxy_for(full), timeout)
+        proxy = None if endpoint.is_local else proxy_for(full)
+        is_secure = full.scheme == "https" or (proxy is not None and URL(proxy).scheme == "https")
+        way = self._ways[endpoint, url] = _Way(
+            full, proxy, timeout, self._tls_context() if is_secure else True
+        )
         return way
 
     async def aclose(self) -> None:
@@ -107,6 +117,12 @@ def network_error(error: BaseException) -> CallError:
     match error:
         case aiohttp.ConnectionTimeoutError():
             return CallError(ErrorCode.TIMEOUT, "timed out connecting", unreachable=True)
+        case aiohttp.ClientConnectorCertificateError():
+            reason = getattr(error.certificate_error, "verify_message", error.certificate_error)
+            message = (
+                f"the certificate of {error.host}:{error.port} is not trusted ({reason}). {HOW_TO_TRUST}"
+            )
+            return CallError(ErrorCode.TRANSPORT, message, unreachable=True)
         case aiohttp.ClientConnectorError():
             cause = error.os_error.strerror or error.os_error
             proxy = "the proxy " if isinstance(error, aiohttp.ClientProxyConnectionError) else ""

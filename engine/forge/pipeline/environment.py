@@ -12,11 +12,13 @@ from forge.pipeline.document import Document, read_text
 
 _PLACEHOLDER = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASS", re.IGNORECASE)
-_READ_BY_LIBRARIES = re.compile(r"(HTTPS?|ALL|NO)_PROXY|HF_\w+|TIKTOKEN_CACHE_DIR|FORGE_MODELS")
+_READ_BY_LIBRARIES = re.compile(
+    r"(HTTPS?|ALL|NO)_PROXY|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE|HF_\w+|TIKTOKEN_CACHE_DIR|FORGE_MODELS"
+)
 _TYPED_KEYS = {
     *("priority", "max_concurrent", "rpm", "tpm", "retries", "stream", "ctx_size", "gpu_layers", "slots"),
     *("timeout", "connect", "first_token", "idle", "total", "context_window", "transcript_guard"),
-    *("price", "input", "output", "cached_input", "cache_write"),
+    *("price", "input", "output", "cached_input", "cache_write", "above"),
 }
 
 

@@ -1,5 +1,6 @@
 """Runs in a child process: searches Hugging Face, and reports to the parent."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,12 +8,17 @@ from contextlib import contextmanager
 import msgspec
 from huggingface_hub import errors, list_models
 
+from forge.core.certificates import BUNDLE_VARIABLES, HOW_TO_TRUST
 from forge.core.errors import CallError
 from forge.runtime.pull import Report
 from forge.runtime.reference import whole_models
 from forge.runtime.views import HubModel
 
 _MOST_RESULTS = 20
+
+# Hugging Face's client trusts the system's store, but of these variables it reads only the first.
+if _bundle := next(filter(None, map(os.environ.get, BUNDLE_VARIABLES)), None):
+    os.environ["SSL_CERT_DIR" if os.path.isdir(_bundle) else "SSL_CERT_FILE"] = os.path.expanduser(_bundle)
 
 
 def send(report: Report) -> None:
@@ -38,6 +44,8 @@ def reporting_failure(subject: str) -> Iterator[None]:
         status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
         permanent = status in (401, 403, 404) or isinstance(error, errors.HFValidationError)
         text = f"could not get {subject}: {type(error).__name__}: {error}"
+        if "certificate" in text.lower():
+            text += f". {HOW_TO_TRUST}"
         send(Report("unusable" if permanent else "unavailable", text))
 
 
