@@ -103,6 +103,14 @@ class Server:
         return random.Random(len(self.sends)).uniform(0.8, 1.2)
 
 
+class QuietServer(Server):
+    """Sends nothing until its reply is whole."""
+
+    async def serve(self, size):
+        await super().serve(size)
+        return now()
+
+
 def sizes(count, seed=0, spread=0.8):
     generator = random.Random(seed)
     return [generator.lognormvariate(-(spread**2) / 2, spread) for _ in range(count)]

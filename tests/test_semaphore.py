@@ -5,7 +5,19 @@ import logging
 from collections import Counter
 
 import pytest
-from semaphore_fakes import Server, ask, calls, job, now, room, semaphore, simulate, sizes, target
+from semaphore_fakes import (
+    QuietServer,
+    Server,
+    ask,
+    calls,
+    job,
+    now,
+    room,
+    semaphore,
+    simulate,
+    sizes,
+    target,
+)
 
 from forge import (
     Attempt,
@@ -83,6 +95,28 @@ def test_the_found_limit_is_nearly_as_good_as_the_best(server, best, rows, sprea
     work = sizes(rows, spread=spread)
     fixed = simulate(job(work, (target(max_concurrent=best), Server(**server))))
     assert fixed / simulate(job(work, (target(), Server(**server)))) > 0.9
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("seconds", [80, 170, 230])
+def test_the_limit_is_found_when_a_reply_takes_much_of_its_timeout(seconds, stream):
+    server, timeout = QuietServer(64, slowness=seconds), Timeouts(first_token=300, total=300)
+    simulate(job(sizes(300, spread=0), (target(timeout=timeout, stream=stream), server)))
+    assert min(at for at, in_flight in server.sends if in_flight >= 64) < 12 * seconds
+
+
+@pytest.mark.parametrize(("unreachable", "limit"), [(False, 8), (True, 16)])
+def test_timeouts_lower_a_stated_limit_for_a_while(unreachable, limit):
+    async def main():
+        gate, pool = semaphore(), [target(max_concurrent=16)]
+        error = CallError(ErrorCode.TIMEOUT, "", unreachable=unreachable)
+        for slot in [await gate.acquire(ask(), pool, 0) for _ in range(16)]:
+            slot.release(Attempt(slot.target, 900, error=error))
+        lowered = await room(gate, pool)
+        await calls(gate, [ask()] * 100, pool)
+        return lowered, await room(gate, pool)
+
+    assert simulate(main()) == (limit, 16)
 
 
 def test_the_limit_comes_back_down_to_a_small_server():

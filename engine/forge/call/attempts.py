@@ -14,6 +14,7 @@ from forge.call.lanes import Itinerary, Lane
 from forge.call.transcript import guarded
 from forge.core.chat import Reply, Request
 from forge.core.errors import CallError, ErrorCode
+from forge.core.events import StreamEvent
 from forge.core.servers import HttpRequest, Target
 from forge.core.stages import Attempt, Decision, Slot
 
@@ -53,6 +54,9 @@ class Call:
         self._backoff = 0.0
         self._adaptations = 0
         self._attempt: Attempt | None = None
+        self._was_alone = True
+        """No other call to that model and endpoint was in flight during the latest send."""
+        self._listener_fault: Exception | None = None
         self._batches = dispatcher.batches if policy.key else None
 
     async def reply(self) -> Reply:
@@ -118,7 +122,7 @@ class Call:
                 return None  # An endpoint went or came back while this call queued.
             return await self._use(slot, admitted[targets.index(slot.target)])
         finally:
-            slot.release(self._attempt)
+            stages.release(slot, self._attempt)
 
     async def _admit(self, lane: Lane) -> Target:
         target = lane.target(*await self._dispatcher.servers.reach(lane.endpoint))
@@ -147,6 +151,13 @@ class Call:
             self._failed(lane, error, sent=False)
             return None
         reply = await self._send(request, sent, lane, batches.priced(target) if batches else target, batches)
+        if isinstance(reply, Reply):
+            lane.breaker.succeeded()
+            self._keep(reply, lane, target)
+        if self._attempt is not None:
+            self._stages.metrics.attempted(self._attempt)
+        if self._listener_fault is not None:
+            raise self._listener_fault
         if isinstance(reply, CallError):
             if self._policy.is_committed():
                 if self._stages.fallback.decide(reply) is Decision.RETRY:
@@ -155,53 +166,71 @@ class Call:
             if not (isinstance(reply, BatchGone) or self._has_adapted(reply, sent, request, target)):
                 self._failed(lane, reply, sent=True, batched=batches is not None)
             return None
-        lane.breaker.succeeded()
-        if passed_over := self.journey.passed_over(lane):
-            self._note_fallback(reply, *passed_over)
-        if self._policy.keep is not None:
-            self._policy.keep(reply, target)
         return reply
 
     async def _send(
         self, request: Request, sent: HttpRequest, lane: Lane, target: Target, batches: Batches | None
     ) -> Reply | CallError:
-        dispatcher, budget, listen = self._dispatcher, self._dispatcher.budget, self._policy.listen
+        dispatcher, budget, breaker = self._dispatcher, self._dispatcher.budget, lane.breaker
         reserved = await budget.reserve(request, target) if budget else None
         live = batches is None  # A run that stops does not wait for a batch.
         dispatcher.in_flight += live
-        lane.breaker.in_flight += 1
+        breaker.in_flight += 1
+        breaker.sent += 1
+        number, began_alone = breaker.sent, breaker.in_flight == 1
         try:
             self._check_not_halted()
             exchange = Exchange(
                 self._stages.dialect(target.api),
                 sent,
-                target,
-                listen(target) if listen else None,
-                dispatcher.arming,
+                self.journey.with_timeouts(lane, target),
+                self._listener(target),
+                breaker.arming,
             )
             error = None
             try:
                 reply = await exchange.run(dispatcher.http, self._settings, batches, self._policy.key)
-                self._stages.preflight.verify(request, target, reply)
+                self._stages.verify(request, target, reply)
             except RunStopped:
                 raise
             except CallError as failure:
                 error = self._scrubbed(failure)
-            self._attempt = exchange.attempt(dispatcher.arming.loop.time(), error)
+            self._attempt = exchange.attempt(breaker.arming.loop.time(), error)
+            self._was_alone = began_alone and breaker.sent == number
             dispatcher.ledger.add(self._attempt)
-            self._stages.metrics.attempted(self._attempt)
             return error or reply
         finally:
             dispatcher.in_flight -= live
-            lane.breaker.in_flight -= 1
+            breaker.in_flight -= 1
             if budget and reserved:
                 budget.settle(reserved, self._attempt)
 
-    def _note_fallback(self, reply: Reply, first: Lane, reason: str) -> None:
-        same_model = first.model == reply.model
-        source, to = (first.endpoint.id, reply.endpoint) if same_model else (first.model, reply.model)
-        reply.fallback_from = source
-        self._stages.metrics.fell_back(source, to, reason)
+    def _listener(self, target: Target) -> Listener | None:
+        """If the reply is to be kept, a fault of its listener is held back until it has been."""
+        listener = self._policy.listen(target) if self._policy.listen else None
+        if listener is None or self._policy.keep is None:
+            return listener
+
+        async def listen(events: list[StreamEvent]) -> None:
+            try:
+                if self._listener_fault is None:
+                    await listener(events)
+            except Exception as fault:
+                self._listener_fault = fault
+
+        return listen
+
+    def _keep(self, reply: Reply, lane: Lane, target: Target) -> None:
+        fallback = None
+        if passed_over := self.journey.passed_over(lane):
+            first, reason = passed_over
+            same_model = first.model == reply.model
+            source, to = (first.endpoint.id, reply.endpoint) if same_model else (first.model, reply.model)
+            reply.fallback_from, fallback = source, (source, to, reason)
+        if self._policy.keep is not None:
+            self._policy.keep(reply, target)
+        if fallback:
+            self._stages.metrics.fell_back(*fallback)
 
     def _has_adapted(self, error: CallError, sent: HttpRequest, request: Request, target: Target) -> bool:
         if error.code is not ErrorCode.INVALID_REQUEST or self._adaptations >= _MOST_ADAPTATIONS:
@@ -218,7 +247,13 @@ class Call:
             self._stages.metrics.refused(lane.model, error)
         decision = self._stages.fallback.decide(error)
         backoff = self.journey.failed(
-            lane, self._scrubbed(error), decision, probe=self._is_probe, sent=sent, batched=batched
+            lane,
+            self._scrubbed(error),
+            decision,
+            probe=self._is_probe,
+            sent=sent,
+            batched=batched,
+            alone=self._was_alone,
         )
         self._backoff = max(self._backoff, backoff)
 

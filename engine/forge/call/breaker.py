@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import random
+from functools import cached_property
 
+from forge.call.watchdog import Arming
 from forge.core.errors import CallError, ErrorCode
 from forge.core.settings import Endpoint
 
@@ -36,6 +38,7 @@ class Breaker:
         self._failed_rows: set[int | None] = set()
         self._rest = _FIRST_REST
         self._timer: asyncio.TimerHandle | None = None
+        self.sent = 0
         self.served = 0
         self.in_flight = 0
         self.was_reached = False
@@ -44,6 +47,10 @@ class Breaker:
         self.is_out = False
         """Its fault will not pass by itself: no credit, or no such model."""
         self.probe_is_due = False
+
+    @cached_property
+    def arming(self) -> Arming:
+        return Arming()
 
     @property
     def in_outage(self) -> bool:

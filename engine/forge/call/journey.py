@@ -7,15 +7,21 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from forge.call.breaker import BreakerBoard, asks_for_long_rest, is_unavailable
 from forge.call.lanes import Itinerary, Lane
 from forge.core.errors import CallError, ErrorCode
+from forge.core.servers import Target
+from forge.core.settings import Timeouts
 from forge.core.stages import Decision
 
 log = logging.getLogger("forge")
 
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.5, 8.0
+_LONGEST_STRETCH = 4
+_MOST_COLLISIONS = 12
+"""Enough for any limit to halve down to one call."""
 
 
 class RunStopped(CallError):
@@ -30,6 +36,10 @@ class _Visit(Struct):
     """Once the lane has served more calls than this, it has served others since."""
     spent: int = 0
     is_permanent: bool = False
+    stretch: int = 1
+    """By how much the next send's timeouts are multiplied."""
+    collisions: int = 0
+    """How often it and other calls filled a shared window."""
 
 
 class Journey:
@@ -88,8 +98,24 @@ class Journey:
                 async with asyncio.timeout_at(deadline):
                     await self._board.next_change()
 
+    def with_timeouts(self, lane: Lane, target: Target) -> Target:
+        """After a timeout the next send waits longer, or a slow reply would be paid for and never come."""
+        if (visit := self._visits.get(lane)) is None or visit.stretch == 1:
+            return target
+        usual, by = target.endpoint.timeout, visit.stretch
+        longer = Timeouts(usual.connect, by * usual.first_token, by * usual.idle, by * usual.total)
+        return replace(target, endpoint=replace(target.endpoint, timeout=longer))
+
     def failed(
-        self, lane: Lane, error: CallError, decision: Decision, *, probe: bool, sent: bool, batched: bool
+        self,
+        lane: Lane,
+        error: CallError,
+        decision: Decision,
+        *,
+        probe: bool,
+        sent: bool,
+        batched: bool,
+        alone: bool,
     ) -> float:
         """Take in a failure. Gives the seconds to wait before going on, or raises what ends the call."""
         breaker = lane.breaker
@@ -98,6 +124,8 @@ class Journey:
         taken = breaker.in_flight if is_unavailable(error) else 0
         visit = self._visits.setdefault(lane, _Visit(error, breaker.served + taken))
         visit.cause = error
+        if sent and not batched and error.code is ErrorCode.TIMEOUT and not error.unreachable:
+            visit.stretch = min(2 * visit.stretch, _LONGEST_STRETCH)
         match decision:
             case Decision.RETRY if batched:
                 # Items fail by the thousand, and a probe would take hours, so the breaker is not told.
@@ -113,6 +141,13 @@ class Journey:
                 if sent:
                     breaker.open(error, out=True)
                 return 0
+            case Decision.OVERFLOW if (
+                error.shared_window and not alone and visit.collisions < _MOST_COLLISIONS
+            ):
+                visit.collisions += 1  # The semaphore sends fewer at once, so it costs no retry.
+                return _FIRST_BACKOFF * random.uniform(0.5, 1)
+            case Decision.OVERFLOW if error.shared_window and visit.spent < lane.endpoint.retries:
+                return self._spend_retry(lane, visit)  # Another client may have filled it.
             case Decision.OVERFLOW if self._turn_to_overflow(lane.model):
                 return 0
             case Decision.STOP:

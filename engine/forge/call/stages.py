@@ -3,14 +3,17 @@
 import inspect
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import cache
 from typing import Any
 
 from msgspec import Struct
 
-from forge.core.errors import Problem, SetupError, UsageError
-from forge.core.servers import Http
+from forge.core.chat import Reply, Request
+from forge.core.errors import CallError, Problem, SetupError, UsageError
+from forge.core.servers import Http, Target
 from forge.core.settings import Endpoint
 from forge.core.stages import (
+    Attempt,
     Autoload,
     Dialect,
     Discovery,
@@ -18,6 +21,7 @@ from forge.core.stages import (
     Metrics,
     Preflight,
     Semaphore,
+    Slot,
     StageContext,
 )
 from forge.plugins import Plugins, setting_up
@@ -45,12 +49,52 @@ class StageChoice(Struct, frozen=True):
     line: int | None = None
 
 
+class _Guard:
+    """Keeps a stage's fault from costing a paid reply, and logs the first one."""
+
+    def __init__(self, stage: str) -> None:
+        self._stage = stage
+        self._has_logged = False
+
+    def log(self, method: str, error: Exception) -> None:
+        if not self._has_logged:
+            self._has_logged = True
+            log.warning("%s failed in %s: %r. Its later faults are not logged.", self._stage, method, error)
+
+    def around(self, stage: object, name: str, default: object = None) -> Callable[..., Any]:
+        """The stage's method, giving `default` if it is missing or raises."""
+        method = getattr(stage, name, lambda *_, **__: default)
+
+        def guarded(*arguments: Any, **keywords: Any) -> Any:
+            try:
+                return method(*arguments, **keywords)
+            except Exception as error:
+                self.log(name, error)
+                return default
+
+        return guarded
+
+
+class _GuardedMetrics:
+    """Has every method of `Metrics`, whichever of them the stage has, and none of them raises."""
+
+    def __init__(self, stage: object, guard: _Guard) -> None:
+        self._stage = stage
+        for name in _methods(Metrics):
+            setattr(self, name, guard.around(stage, name, b"" if name == "exposition" else None))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stage, name)  # A plugin's other stages may use its own methods.
+
+
 class Stages:
     def __init__(self, choices: Mapping[str, StageChoice], plugins: Plugins, http: Http) -> None:
         self._choices = choices
         self._plugins = plugins
         self._http = http
         self._made: dict[str, Any] = {}
+        self._guards: dict[str, _Guard] = {}
+        self._builtins: dict[str, Callable[[], Any]] = {}
         self._closers: list[Callable[[], Awaitable[None]]] = []
         self.metrics: Metrics = self.get("metrics")
         self.discovery: Discovery = self.get("discovery")
@@ -62,6 +106,22 @@ class Stages:
     def dialect(self, api: str) -> Dialect:
         dialect: Dialect = self.get(f"translation:{api}")
         return dialect
+
+    def verify(self, request: Request, target: Target, reply: Reply) -> None:
+        """If the chosen stage breaks down, the built-in one checks, so that no cut prompt passes."""
+        try:
+            self.preflight.verify(request, target, reply)
+        except CallError:
+            raise
+        except Exception as error:
+            self._guards["preflight"].log("verify", error)
+            self._builtins["preflight"]().verify(request, target, reply)
+
+    def release(self, slot: Slot, attempt: Attempt | None) -> None:
+        try:
+            slot.release(attempt)
+        except Exception as error:
+            self._guards["semaphore"].log("release", error)
 
     def prepare_dialects(self, endpoints: Iterable[Endpoint]) -> None:
         """Make now those that the pipeline chose, so that a fault in one is found before any call."""
@@ -81,14 +141,16 @@ class Stages:
                 return self._make(builtin, {**choice.builtin_options, **options}, make_builtin)
 
             factory = self._plugins.find(stage, uses, f"{stage} stage")
-            with setting_up(f"the {stage} stage '{uses}'"):
+            title = f"the {stage} stage '{uses}'"
+            with setting_up(title):
                 try:
                     made = self._make(factory, choice.options, make_builtin)
                 except UsageError as error:
                     raise UsageError(*(_placed(each, stage, choice) for each in error.problems)) from None
             if fault := _fault_in(made, PROTOCOLS[stage]):
-                raise SetupError(f"the {stage} stage '{uses}' {fault}")
-            self._made[name] = made
+                raise SetupError(f"{title} {fault}")
+            self._guards[name], self._builtins[name] = _Guard(title), cache(make_builtin)
+            self._made[name] = _GuardedMetrics(made, self._guards[name]) if stage == "metrics" else made
         return self._made[name]
 
     def _make(self, factory: Any, options: Mapping[str, Any], builtin: Callable[..., Any]) -> Any:
@@ -113,11 +175,18 @@ def _placed(problem: Problem, stage: str, choice: StageChoice) -> Problem:
     return Problem(f"stages.{stage}: {problem.message}", choice.file, choice.line, problem.hint)
 
 
+def _methods(protocol: type) -> dict[str, Any]:
+    return {name: method for name, method in vars(protocol).items() if not name.startswith("_")}
+
+
 def _fault_in(made: object, protocol: type) -> str | None:
-    methods = {name: method for name, method in vars(protocol).items() if not name.startswith("_")}
-    if missing := [name for name in methods if not hasattr(made, name)]:
+    methods = _methods(protocol)
+    missing = [name for name in methods if not hasattr(made, name)]
+    if protocol is Metrics and len(missing) == len(methods):
+        return f"has none of {', '.join(missing)}"
+    if protocol is not Metrics and missing:
         return f"lacks {', '.join(missing)}"
     for name, method in methods.items():
-        if inspect.iscoroutinefunction(getattr(made, name)) and not inspect.iscoroutinefunction(method):
+        if inspect.iscoroutinefunction(getattr(made, name, None)) and not inspect.iscoroutinefunction(method):
             return f"has an async {name}, which would never run. Make it a plain method."
     return None

@@ -78,6 +78,7 @@ class CallError(ForgeError):
         status: int | None = None,
         retry_after: float | None = None,
         unreachable: bool = False,
+        shared_window: bool = False,
     ) -> None:
         super().__init__(code, message)
         self.code = code
@@ -88,6 +89,8 @@ class CallError(ForgeError):
         """Seconds that the server asked us to wait."""
         self.unreachable = unreachable
         """No connection was made, so the request cannot be to blame."""
+        self.shared_window = shared_window
+        """The window that overflowed holds all the server's active calls, so this one may fit alone."""
 
     def __str__(self) -> str:
         return f"{self.code}: {self.message}"

@@ -17,8 +17,9 @@ class Timeouts(Struct, frozen=True):
     """Seconds. The clock starts at send; `first_token` and `idle` apply to streamed calls."""
 
     connect: float = 10
-    first_token: float = 300
-    idle: float = 120
+    first_token: float = 600
+    idle: float = 600
+    """As long as `first_token`, since a model may also reason in silence between two parts of its reply."""
     total: float = 1800
 
 

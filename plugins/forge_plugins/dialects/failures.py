@@ -30,6 +30,8 @@ _OVERFLOW = (
     r"|(exceed|greater than|larger than|longer than|overflows).{0,60}context[ _](length|size|window|limit)"
     r"|context[ _](length|size|window).{0,60}(exceed|not enough|too small)|reached context length"
 )
+_SHARED_WINDOW = "context size has been exceeded"
+"""llama.cpp says this to every active call when together they fill its window."""
 _UNSUPPORTED_CONTENT = (
     r"(image|vision|multi-?modal).{0,60}(not |un|only )supported|not a multi-?modal model|mmproj"
     r"|(not support|n't support|that support).{0,30}(image|vision|multi-?modal)|required for image input"
@@ -69,7 +71,7 @@ def classify(response: HttpResponse, target: Target) -> CallError:
     message = f"HTTP {status}: {complaint.message}"
     if status in (404, 405) and target.model not in message and not re.search(_NO_MODEL, complaint.searched):
         message += f"; check the url of endpoint '{target.endpoint.id}' and the model's name"
-    return CallError(code, message, status=status, retry_after=wait)
+    return CallError(code, message, status=status, retry_after=wait, shared_window=complaint.shared_window)
 
 
 def error_in_reply(payload: bytes) -> CallError:
@@ -79,7 +81,8 @@ def error_in_reply(payload: bytes) -> CallError:
         return CallError(ErrorCode.MODEL_NOT_FOUND, f"{complaint.message}; check the endpoint's url")
     implied = (status for words, status in _STATUS_OF_TYPE if re.search(words, complaint.searched))
     status = complaint.status or next(implied, None)
-    return CallError(_code(status or 500, complaint.searched, None), complaint.message, status=status)
+    code = _code(status or 500, complaint.searched, None)
+    return CallError(code, complaint.message, status=status, shared_window=complaint.shared_window)
 
 
 def not_a_reply(payload: bytes) -> CallError:
@@ -161,6 +164,7 @@ class _Complaint:
         text = re.split(_ECHO, text[:_SEARCHED_CHARS], maxsplit=1)[0]
         self.message = excerpt(text) or "an empty body"
         self.searched = " ".join([*self._labels, text]).lower()
+        self.shared_window = _SHARED_WINDOW in self.searched
 
     def _unwrap(self, value: Any, depth: int) -> str:
         if depth > _DEEPEST_WRAPPING or value is None:

@@ -9,7 +9,7 @@ from math import inf
 
 from msgspec import Struct
 
-from forge import Attempt, Endpoint, ErrorCode
+from forge import Attempt, Endpoint
 
 _MOST = 4096
 _SMALLEST_TRIAL = 32
@@ -73,23 +73,28 @@ class LimitFinder:
             return
         self._tally.add(attempt, position)
         endpoint = attempt.target.endpoint
-        if position > 1 and _nearly_timed_out(attempt):
+        if position > 1 and timeouts_waited(attempt) > 0.7 and not self._unslowed(attempt):
             self._retreat(self.limit * 3 // 4)
-        elif self._climbing and self._unslowed(attempt, position) and self._raised(4, endpoint) > self.limit:
+        elif (
+            self._climbing
+            and position > 0.75 * self.limit
+            and self._unslowed(attempt)
+            and self._raised(4, endpoint) > self.limit
+        ):
             self._begin(self._raised(4, endpoint))
             self._unqueued.add(attempt, position)
         elif self._tally.calls >= max(_SMALLEST_TRIAL, 2 * self.limit):
             self._judge(endpoint)
 
-    def failed(self, attempt: Attempt, trial: int) -> None:
-        if trial == self.trial and attempt.error is not None and attempt.error.code is ErrorCode.TIMEOUT:
+    def failed(self, trial: int) -> None:
+        if trial == self.trial:
             self._retreat(self.limit // 2)
 
-    def _unslowed(self, attempt: Attempt, position: int) -> bool:
+    def _unslowed(self, attempt: Attempt) -> bool:
         """Behind a standing queue every call is slow, so one quick call shows that there is none."""
-        expected = self._unqueued.pace * _work(attempt)
-        allowance = min(expected, self._unqueued.mean_seconds) / 2 + _UNNOTICED
-        return position > 0.75 * self.limit and attempt.seconds <= expected + allowance
+        expected = min(self._unqueued.pace, self._best_pace) * _work(attempt)
+        usual = (self._unqueued if self._unqueued.calls else self._tally).mean_seconds
+        return attempt.seconds <= expected + min(expected, usual) / 2 + _UNNOTICED
 
     def _judge(self, endpoint: Endpoint) -> None:
         tally, limit = self._tally, self.limit
@@ -124,7 +129,10 @@ class LimitFinder:
         self._begin(limit)
 
     def _raised(self, factor: float, endpoint: Endpoint) -> int:
-        """As far as is safe: if the server is full already, the added calls wait half a timeout at most."""
+        """As far as is safe: if the server is full already, the added calls wait half a timeout at most.
+
+        Where replies are slow, no step is that safe. So calls that show no queue may always double.
+        """
         tally, timeout = self._tally, endpoint.timeout
         doubt = 1 + 3 / (tally.calls + self._unqueued.calls)  # The first calls back are the short ones.
         seconds = doubt * max(tally.mean_seconds, self._unqueued.mean_seconds)
@@ -132,6 +140,8 @@ class LimitFinder:
         if endpoint.stream:
             spare = timeout.first_token / 2 - tally.first_token_seconds / tally.calls
             factor = min(factor, 1 + spare / seconds)
+        if tally.pace <= 1.25 * min(self._unqueued.pace, self._best_pace):
+            factor = max(factor, 2)
         return max(self.limit, min(_MOST, int(self.limit * factor)))
 
     def _retreat(self, limit: int) -> None:
@@ -155,8 +165,9 @@ def _work(attempt: Attempt) -> float:
     return 16 + usage.output_tokens + max(0, usage.input_tokens - usage.cached_tokens) / 32
 
 
-def _nearly_timed_out(attempt: Attempt) -> bool:
+def timeouts_waited(attempt: Attempt) -> float:
+    """How long the reply kept the call waiting, as a multiple of its timeout."""
     endpoint = attempt.target.endpoint
     if endpoint.stream and attempt.first_token_seconds is not None:
-        return attempt.first_token_seconds > 0.7 * endpoint.timeout.first_token
-    return attempt.seconds > 0.7 * endpoint.timeout.total
+        return attempt.first_token_seconds / endpoint.timeout.first_token
+    return attempt.seconds / endpoint.timeout.total

@@ -100,7 +100,7 @@ class Gate:
     def _heed(self, error: CallError, now: float) -> None:
         pause = pause_for(error)
         self._paused_until = max(self._paused_until, now + pause)
-        if pause or is_overload(error):
+        if pause or is_overload(error) or error.shared_window:
             self._notify(logging.WARNING, f"is busy ({error.status or error.code})", pause, now)
 
     def _notify(self, level: int, cause: str, wait: float, now: float) -> None:

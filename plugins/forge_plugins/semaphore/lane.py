@@ -6,7 +6,8 @@ from msgspec import Struct
 
 from forge import Attempt, CallError, ErrorCode, Target
 from forge_plugins.semaphore.backoff import Backoff
-from forge_plugins.semaphore.finder import LimitFinder
+from forge_plugins.semaphore.congestion import Congestion
+from forge_plugins.semaphore.finder import LimitFinder, timeouts_waited
 from forge_plugins.semaphore.ticket import Ticket
 
 _ONE_AT_A_TIME = ("ollama", "lmstudio")
@@ -25,6 +26,7 @@ class Lane:
         self.in_flight = 0
         self.listed_as = ""
         self.backoff = Backoff()
+        self._congestion = Congestion()
         self._model = model
         self._endpoint = endpoint
         self._stated: int | None = None
@@ -47,6 +49,7 @@ class Lane:
         return (
             self.in_flight < (self._stated or self._finder.limit)
             and self.in_flight < self.backoff.cap
+            and self.in_flight < self._congestion.cap
             and self._model.in_flight < self._model.limit
             and self._endpoint.in_flight < self._endpoint.limit
         )
@@ -57,6 +60,7 @@ class Lane:
         self._endpoint.in_flight += 1
         ticket.lane, ticket.position = self, self.in_flight
         ticket.trial, ticket.episode = self._finder.trial, self.backoff.episode
+        ticket.congestion = self._congestion.changes
 
     def leave(self, ticket: Ticket, attempt: Attempt | None, now: float) -> None:
         self.in_flight -= 1
@@ -67,14 +71,22 @@ class Lane:
             return
         if (error := attempt.error) is None:
             self.backoff.answered(ticket.episode, ticket.position, attempt.seconds, now)
+            self._congestion.answered(ticket.congestion, ticket.position, timeouts_waited(attempt))
             if not self._stated:
                 self._finder.answered(attempt, ticket.trial, ticket.position)
         elif is_overload(error):
             self.backoff.refused(ticket.episode, self.in_flight, pause_for(error), now)
             if error.code is ErrorCode.RATE_LIMIT and error.retry_after is None and not self.in_flight:
                 self.backoff.rest(now)
-        else:
-            self._finder.failed(attempt, ticket.trial)
+        elif is_congestion(error):
+            self._congestion.failed(ticket.congestion, self.in_flight + 1)
+            if not self._stated:
+                self._finder.failed(ticket.trial)
+
+
+def is_congestion(error: CallError) -> bool:
+    """The server took the call, and may have failed it only because it had taken too many."""
+    return error.shared_window or (error.code is ErrorCode.TIMEOUT and not error.unreachable)
 
 
 def is_overload(error: CallError) -> bool:

@@ -36,6 +36,8 @@ class Ticket(Struct, eq=False):
     """The limit finder's trial in which it was granted."""
     episode: int = 0
     """The run of refusals after which it was granted."""
+    congestion: int = 0
+    """How often the congestion cap had changed when it was granted."""
     charge: Charge | None = None
     returns_to: list[Group] | None = None
     """The member's free caches, while this call occupies one."""
