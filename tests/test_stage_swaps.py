@@ -161,6 +161,7 @@ def test_translation_by_an_endpoints_api(swap, run, fake_server):
     swap("translation", code)
     server = fake_server(Raw([b"no JSON ", b"here"], 200, "text/plain"))
     assert run("plugins: [hooks.py]\n" + ASK, server, api="mine").rows[0]["reply"] == "no JSON here"
+    assert [request.path for request in server.requests] == ["/v1/chat/completions"]
 
 
 def test_metrics(swap, run, fake_server, tmp_path):

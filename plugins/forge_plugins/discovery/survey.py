@@ -11,6 +11,7 @@ from forge_plugins.discovery.asking import Answer, Line
 from forge_plugins.discovery.ollama import OllamaReader
 
 _DOWN_STATUSES = (502, 503, 504, 529)
+_KNOWN_APIS = (None, "openai", "anthropic", "ollama")
 
 
 class _Native(Struct, frozen=True):
@@ -39,6 +40,8 @@ class Survey:
         self._natives = () if compatible.hosted_kind(endpoint) else natives
 
     async def ask(self) -> ServerInfo:
+        if self.endpoint.api not in _KNOWN_APIS:
+            return ServerInfo()  # A plugin's server has routes, and a way to take the key, of its own.
         found = await self._as_before() or await self._identify()
         if self.known is None or found != self.known:
             self.known = found
