@@ -91,7 +91,7 @@ def test_a_key_is_in_nothing_that_is_written(plant, run_forge, tmp_path, place, 
         assert result.exit_code in (0, 3), result.stderr
         assert MARK not in result.stdout + result.stderr
     assert files_with("you sent *** as ?key=***", tmp_path) >= {"out.jsonl", "j.xml", "page.md", "rows.jsonl"}
-    assert "--shard" in options or "export.csv" in files_with("***", tmp_path)
+    assert "--shard" in options or "export.partial.csv" in files_with("***", tmp_path)
     assert not files_with(MARK, tmp_path)
 
 
