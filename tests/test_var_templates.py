@@ -26,6 +26,22 @@ def test_matrix_text_is_filled_for_each_row_and_reported_as_written(run, fake_se
     assert (run(text, server).stdout, len(server.calls)) == (result.stdout, paid)
 
 
+def test_the_text_can_name_a_prompt_file_and_reaches_python_filled(run, fake_server, write):
+    write("short.md", "Short {{ text }}")
+    write("long.md", "Long {{ text }}")
+    write("mine.py", "def f(note): return note")
+    text = """
+        input: [{text: a}]
+        vars: {file: "{{ size }}.md", note: "{{ size }} {{ text }}"}
+        matrix: {size: [short, long]}
+        steps:
+          a: {prompt_file: "{{ file }}"}
+          b: {uses: python, with: {function: "mine.py:f"}}
+    """
+    rows = run(text, fake_server()).rows
+    assert [(row["a"], row["b"]) for row in rows] == [("Short a", "short a"), ("Long a", "long a")]
+
+
 def test_a_step_that_the_text_names_is_waited_for_and_its_skip_passes_on(run, fake_server):
     result = run(
         """
