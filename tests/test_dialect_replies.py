@@ -6,13 +6,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from forge import BlockEnd, BlockStart, CallError, Finish, TextDelta, Usage, UsageReport
+from forge import BlockEnd, BlockStart, CallError, Finish, ServerInfo, TextDelta, Usage, UsageReport
 from forge_plugins.dialects.anthropic import AnthropicDialect
 from forge_plugins.dialects.ollama import OllamaDialect
 from forge_plugins.dialects.openai import OpenAIDialect
 
 DIALECTS = {"openai": OpenAIDialect, "anthropic": AnthropicDialect, "ollama": OllamaDialect}
 CONTEXT = SimpleNamespace(http=None)
+TARGET = SimpleNamespace(endpoint=SimpleNamespace(url="http://host"), model="m", server=ServerInfo())
 DONE = b"data: [DONE]\n\n"
 
 
@@ -33,7 +34,7 @@ def delta(finish=None, **fields):
 
 
 def outcome(api, pieces, streamed=True):
-    translator = DIALECTS[api](CONTEXT).translator(None, streamed)
+    translator = DIALECTS[api](CONTEXT).translator(TARGET, streamed)
     try:
         return [event for piece in pieces for event in translator.feed(piece)] + translator.end()
     except CallError as error:
@@ -168,7 +169,7 @@ def test_a_stream_cut_at_any_byte_is_closed(api):
 
 
 def test_keep_alives_give_no_events():
-    translator = OpenAIDialect(CONTEXT).translator(None, True)
+    translator = OpenAIDialect(CONTEXT).translator(TARGET, True)
     assert (
         translator.feed(b": ping\n\ndata:\n\ndata: \n\n" + sse({"choices": []}, delta(role="assistant")))
         == []

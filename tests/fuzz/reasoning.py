@@ -1,4 +1,4 @@
-"""The reasoning splitter and the transcript guard.
+"""The reasoning splitter, the transcript guard and the trimmer.
 
 Nothing may be raised, and any split gives what a plain regular expression finds in the whole text.
 """
@@ -11,19 +11,19 @@ from harness import any_split, fuzz
 with atheris.instrument_imports(include=["forge"]):
     from forge.call.reasoning import ReasoningSplitter, split_reasoning
     from forge.call.transcript import LeakCutter
+    from forge.call.trimming import Trimmer, trimmed, without_turn_end
 
 WORDS = ["<think>", "</think>", "<thinking>", "</thinking>", "[THINK]", "[/THINK]", "<think", "</", "["]
 WORDS += ["\n", "\r\n", " ", "\u3000", "中", "\nUser:", "\nHuman", ":"]
-THOUGHT = re.compile(
-    r"\s*(?:<(think|thinking)>(.*?)(?:</\1>|\Z)|\[THINK](.*?)(?:\[/THINK]|\Z))\s*", re.DOTALL
-)
+WORDS += ["<|im_end|>", "<|im_start|>user", "<|user|>", "</s>", "<s>", "```"]
+THOUGHT = re.compile(r"\s*(?:<(think|thinking)>(.*?)(?:</\1>|\Z)|\[THINK](.*?)(?:\[/THINK]|\Z))", re.DOTALL)
 
 
 def parted(text):
-    reasoning = ""
-    while found := THOUGHT.match(text):
-        reasoning, text = reasoning + (found[2] or found[3] or ""), text[found.end() :]
-    return reasoning, text
+    reasoning, rest = "", text
+    while found := THOUGHT.match(rest):
+        reasoning, rest = reasoning + (found[2] or found[3] or ""), rest[found.end() :]
+    return reasoning, text if rest == text else re.sub(r"\A(?:\s*\Z|\s*\n|\s*)", "", rest)
 
 
 def check(data):
@@ -37,6 +37,8 @@ def check(data):
         assert tuple(map("".join, zip(*parts, strict=True))) == (reasoning, answer)
         kept = "".join(map(cutter.feed, pieces)) + cutter.end()
         assert kept == re.split("\n(?:User|System|Assistant|Human):", text)[0]
+        trimmer = Trimmer()
+        assert "".join(map(trimmer.feed, pieces)) + trimmer.end() == trimmed(without_turn_end(text))
 
 
 fuzz(check, [b" <think>a</think>\nb", b"a\n</think>\nb\nUser: c"])

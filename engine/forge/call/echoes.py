@@ -14,15 +14,15 @@ _Delta = TextDelta | ReasoningDelta | ToolCallDelta
 
 
 def without_keys(reply: Reply, keys: Sequence[str]) -> Reply:
-    encoded = json.encode(reply)
-    if not any(key.encode() in encoded for key in keys):
+    encoded = json.encode(reply).lower()
+    if not any(key.encode().lower() in encoded for key in keys):
         return reply
     return convert(_scrubbed_data(to_builtins(reply), keys), Reply)
 
 
 def _scrubbed_data(value: Any, keys: Sequence[str]) -> Any:
     if isinstance(value, dict):
-        return {name: _scrubbed_data(each, keys) for name, each in value.items()}
+        return {scrubbed(name, keys): _scrubbed_data(each, keys) for name, each in value.items()}
     if isinstance(value, list | tuple):
         return [_scrubbed_data(each, keys) for each in value]
     return scrubbed(value, keys) if isinstance(value, str) else value
@@ -32,8 +32,8 @@ class StreamScrubber:
     """A key comes in pieces, so text that could be the start of one waits for what follows it."""
 
     def __init__(self, keys: Sequence[str]) -> None:
-        self._keys = keys
-        self._initials = re.compile("|".join(re.escape(key[0]) for key in keys))
+        self._keys = [key.lower() for key in keys]
+        self._initials = re.compile("|".join(re.escape(key[0]) for key in keys), re.I)
         self._longest = max(map(len, keys))
         self._held: dict[int, _Delta] = {}
 
@@ -57,7 +57,7 @@ class StreamScrubber:
         text = scrubbed((held.text if held else "") + delta.text, self._keys)
         for initial in self._initials.finditer(text, max(0, len(text) - self._longest)):
             rest = text[initial.start() :]
-            if any(key.startswith(rest) for key in self._keys):
+            if any(key.startswith(rest.lower()) for key in self._keys):
                 text, self._held[delta.index] = text[: initial.start()], type(delta)(delta.index, rest)
                 break
         return [type(delta)(delta.index, text)] if text else []

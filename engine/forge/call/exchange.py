@@ -1,6 +1,5 @@
 """One request over the wire, and its reply."""
 
-import re
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -11,6 +10,7 @@ from forge.call.assembly import Assembly
 from forge.call.batching import Batches
 from forge.call.echoes import StreamScrubber, without_keys
 from forge.call.http import NETWORK_ERRORS, HttpClient, network_error, read_whole
+from forge.call.model_names import check_model
 from forge.call.watchdog import Arming, Watchdog
 from forge.core import limits
 from forge.core.chat import Reply
@@ -21,8 +21,6 @@ from forge.core.settings import Settings
 from forge.core.stages import Attempt, Dialect, Translator
 
 Listener = Callable[[list[StreamEvent]], Awaitable[None]]
-
-_VERSION = re.compile(r"([-@](latest|\d{3,}[-\d]*)|-0|:(latest|free|nitro|floor|online|\d+))$")
 
 
 class Exchange:
@@ -70,7 +68,7 @@ class Exchange:
                 raise error if isinstance(error, CallError) else network_error(error) from None
         reply = self._assembly.reply()
         if self._assembly.finish and self._assembly.finish.model not in (None, "", target.model):
-            _check_model(self._assembly.finish.model or "", target)
+            check_model(self._assembly.finish.model or "", target)
         reply.model, reply.endpoint = target.model, target.endpoint.id
         return without_keys(reply, target.endpoint.keys) if target.endpoint.keys else reply
 
@@ -121,14 +119,3 @@ class Exchange:
                 self._waiting_on_listener = True
                 await self._listener(self._scrubber.feed(events) if self._scrubber else events)
                 self._waiting_on_listener = False
-
-
-def _check_model(answered: str, target: Target) -> None:
-    """Gateways rename models freely, so only a name that the server lists for another model is proof."""
-    other = target.server.find(answered)
-    if other is None or other == target.info or target.model.endswith("auto"):
-        return
-    if _VERSION.sub("", answered.casefold()) != _VERSION.sub("", target.model.casefold()):
-        has = ", ".join(model.id for model in (target.server.models or ())[:10])
-        message = f"asked for '{target.model}', but '{answered}' answered; the server has: {has}"
-        raise CallError(ErrorCode.MODEL_NOT_FOUND, message)

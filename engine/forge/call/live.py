@@ -3,6 +3,7 @@
 from forge.call.exchange import Listener
 from forge.call.reasoning import ReasoningSplitter
 from forge.call.transcript import LeakCutter
+from forge.call.trimming import Trimmer
 from forge.core.events import (
     BlockEnd,
     BlockStart,
@@ -17,7 +18,7 @@ from forge.core.servers import Target
 
 
 class LiveEvents:
-    """Moves tagged reasoning into a block of its own and cuts a leaked transcript.
+    """Moves tagged reasoning into a block of its own, and passes on only text that `tidied` keeps.
 
     Usage and finish are kept back: they go out only once the whole reply has been checked.
     """
@@ -26,6 +27,7 @@ class LiveEvents:
         self._listener = listener
         self._splitter = ReasoningSplitter()
         self._cutter = LeakCutter() if target.settings.transcript_guard else None
+        self._trimmer = Trimmer()
         self._indexes: dict[int, int] = {}
         self._blocks = 0
         self._open: BlockStart | None = None
@@ -55,8 +57,8 @@ class LiveEvents:
             case Finish():
                 self._say(*self._splitter.end())
                 if self._cutter is not None:
-                    held, self._cutter = self._cutter.end(), None
-                    self._say("", held)
+                    self._answer(self._trimmer.feed(self._cutter.end()))
+                self._answer(self._trimmer.end())
                 self._close()
             case UsageReport() | BlockStart() | BlockEnd():
                 pass
@@ -64,8 +66,11 @@ class LiveEvents:
     def _say(self, reasoning: str, answer: str) -> None:
         if reasoning:
             self._out.append(ReasoningDelta(self._block_for(reasoning=True), reasoning))
-        if answer := self._cutter.feed(answer) if self._cutter else answer:
-            self._out.append(TextDelta(self._block_for(reasoning=False), answer))
+        self._answer(self._trimmer.feed(self._cutter.feed(answer) if self._cutter else answer))
+
+    def _answer(self, text: str) -> None:
+        if text:
+            self._out.append(TextDelta(self._block_for(reasoning=False), text))
 
     def _block_for(self, *, reasoning: bool) -> int:
         if self._open is None or (self._open.kind == "reasoning") != reasoning:

@@ -4,26 +4,32 @@ from msgspec.structs import replace
 
 from forge.call.reasoning import split_reasoning
 from forge.call.transcript import without_leak
+from forge.call.trimming import trimmed, without_turn_end
 from forge.core.chat import Reply, Request, Thought
 from forge.core.errors import CallError, ErrorCode
 from forge.core.settings import Settings
 
 
 def tidied(raw: Reply, request: Request, settings: Settings) -> Reply:
-    """The reply with its reasoning apart and any leaked transcript cut."""
+    """The reply with its reasoning apart, and without leaked markers or turns, or white space round it."""
     opener_may_be_missing = (
         "</think>" in raw.text
         and not raw.thoughts
         and not any("</think>" in message.content for message in request.messages)
     )
     reasoning, text = split_reasoning(raw.text, opener_may_be_missing)
-    finish = raw.finish_reason
-    if settings.model(raw.model).transcript_guard and (cut := without_leak(text)) != text:
-        text, finish = cut, "stop" if finish == "length" else finish
-    if text is raw.text:
+    kept = without_turn_end(without_leak(text) if settings.model(raw.model).transcript_guard else text)
+    answer = trimmed(kept)
+    if answer == raw.text:
         return raw
-    thoughts = (*raw.thoughts, Thought(reasoning)) if reasoning else raw.thoughts
-    return replace(raw, text=text, thoughts=thoughts, finish_reason=finish)
+    return replace(
+        raw,
+        text=answer,
+        untrimmed=None if answer == kept else kept,
+        thoughts=(*raw.thoughts, Thought(reasoning)) if reasoning else raw.thoughts,
+        # The answer had ended before the limit was reached.
+        finish_reason="stop" if kept != text and raw.finish_reason == "length" else raw.finish_reason,
+    )
 
 
 def fault_in(reply: Reply, allow_truncated: bool) -> CallError | None:

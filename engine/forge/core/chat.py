@@ -129,10 +129,14 @@ class Reply(Struct, omit_defaults=True):
     """The model (or, for the same model, the endpoint) that was asked first and did not answer."""
     reused: bool = False
     """It came from the store, where an earlier run left it."""
+    untrimmed: str | None = None
+    """`text` with the white space that the model put round it, if any. Later turns are sent this."""
 
     @property
     def reasoning(self) -> str:
         return "\n\n".join(thought.text for thought in self.thoughts if thought.text)
 
     def as_message(self) -> Message:
-        return Message("assistant", self.text, tool_calls=self.tool_calls, thoughts=self.thoughts)
+        return Message(
+            "assistant", self.untrimmed or self.text, tool_calls=self.tool_calls, thoughts=self.thoughts
+        )

@@ -1,6 +1,7 @@
 """Hides secrets in text, and tells the log which values to hide as soon as they are known."""
 
 import logging
+import re
 from collections.abc import Iterable
 
 
@@ -14,14 +15,18 @@ class ScrubbingHandler(logging.Handler):
 
 
 def scrubbed(text: str, secrets: Iterable[str]) -> str:
+    """In any letter case, since a key in another case gives most of it away."""
+    folded = text.casefold()
     for secret in secrets:
-        text = text.replace(secret, "***")
+        if secret.casefold() in folded:
+            text = re.sub(re.escape(secret), "***", text, flags=re.I)
     return text
 
 
 def scrubbed_bytes(data: bytes, secrets: Iterable[str]) -> bytes:
-    for secret in secrets:
-        data = data.replace(secret.encode(), b"***")
+    for secret in map(str.encode, secrets):
+        if secret.lower() in data.lower():
+            data = re.sub(re.escape(secret), b"***", data, flags=re.I)
     return data
 
 

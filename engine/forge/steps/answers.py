@@ -2,7 +2,9 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
+from json import JSONDecoder
 from typing import Any
 
 from jsonschema import Draft202012Validator, validators
@@ -17,7 +19,7 @@ from forge.core.nesting import is_too_deep
 from forge.core.patterns import compile_pattern
 from forge.steps.validation import Validator
 
-_FENCED = re.compile(r"^[ \t]*```[ \t]*+(?:json)?[ \t]*\r?\n(.*?)\n[ \t]*```[ \t]*\r?$", re.I | re.M | re.S)
+_FENCED = re.compile(r"^[ \t]*(`{3,}+)([^`\n]*)\n(.*?)^[ \t]*\1`*[ \t]*\r?$", re.M | re.S)
 _WHOLLY_FENCED = re.compile(r"```(?:json)?(.*)```", re.I | re.S)
 _NOTES = {"title", "description", "default", "examples", "$schema", "$id", "$defs", "definitions"}
 
@@ -47,9 +49,10 @@ class AnswerSchema:
         self._validator = Validator(kind, schema)
 
     def parse(self, text: str) -> Any:
-        value = _decode(text.strip())
+        value, source = _decode(text.strip())
         if len(text) > 2 * limits.JSON_DEPTH and is_too_deep(value):
             raise Miss(f"The JSON is nested more than {limits.JSON_DEPTH} deep")
+        _KEY_CHECKER.decode(source)
         seconds = limits.SCHEMA_SECONDS * max(1, len(text) / limits.SCHEMA_SECONDS_CHARS)
         try:
             errors = self._validator.faults(value, 5, seconds)
@@ -119,20 +122,43 @@ def _check_patterns(parts: list[dict[str, Any]]) -> None:
                 raise ValueError(f"bad pattern {pattern[:80]!r}: {error}") from None
 
 
-def _decode(text: str) -> Any:
+def _decode(text: str) -> tuple[Any, str]:
+    """The value, and the part of the text that holds it."""
     try:
-        return json.decode(text)
+        return json.decode(text), text
     except (DecodeError, RecursionError) as error:
         cause = error
-    blocks = _FENCED.findall(text) if text.count("```") < 100 else []
+    blocks = _json_blocks(text) if text.count("```") < 100 else []
     if len(blocks) > 1:
         raise Miss("The reply holds several code blocks, not one JSON value")
     if not blocks and (whole := _WHOLLY_FENCED.fullmatch(text)):
         blocks = [whole[1]]
     try:
-        return json.decode(blocks[0])
+        return json.decode(blocks[0]), blocks[0]
     except IndexError, DecodeError, RecursionError:
         raise Miss(f"The reply is not JSON ({cause})") from None
+
+
+def _json_blocks(text: str) -> list[str]:
+    """The code blocks that may be the answer. Beside one marked as JSON, an unmarked one must look it."""
+    blocks = [(language.strip().lower(), code) for _, language, code in _FENCED.findall(text)]
+    marked = [code for language, code in blocks if language.startswith("json")]
+    unmarked = [code for language, code in blocks if not language]
+    return marked + [code for code in unmarked if not marked or _looks_like_json(code)]
+
+
+def _looks_like_json(code: str) -> bool:
+    return bool(re.match(r'\s*(?:[-\d"{\[]|(?:true|false|null)\s*$)', code))
+
+
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
+    if len(dict(pairs)) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise Miss(f"The JSON has the key {json.encode(key[:200]).decode()} more than once in one object")
+
+
+# msgspec keeps the last of two equal keys and cannot be told to object.
+_KEY_CHECKER = JSONDecoder(object_pairs_hook=_refuse_repeats, parse_int=str)
 
 
 def _shortened(message: str) -> str:

@@ -39,7 +39,7 @@ class PromptStep(Struct):
             asked = tuple(messages) if values else _checked(messages, await self._images(context))
             value, reply = await self.asker.converse(context, asked)
             values.append(value)
-            messages.append(Message("assistant", reply.text))
+            messages.append(Message("assistant", reply.untrimmed or reply.text))
         return values
 
     def _opening(self, names: Names) -> list[Message]:

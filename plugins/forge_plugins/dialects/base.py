@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from forge import CallError, Dialect, HttpResponse, JsonMode, Request, StageContext, Target
+from forge_plugins.dialects.decoding import FinishReasons
 from forge_plugins.dialects.failures import classify
 from forge_plugins.dialects.refusals import Refusals, mentions
 
@@ -13,15 +14,35 @@ _ABOUT_REASONING = (
 )
 _ABOUT_SOMETHING_ELSE = r"messages[.\[]|signature|temperature|top_[pk]|tool_choice"
 _ABOUT_THE_SYSTEM_ROLE = r"system (role|message|prompt|instruction)|developer instruction|must alternate"
+_GIVE_FINISH_REASONS = frozenset(
+    (
+        "anthropic",
+        "azure",
+        "llama-router",
+        "llama-server",
+        "lmstudio",
+        "ollama",
+        "openai",
+        "openrouter",
+        "vllm",
+    )
+)
 
 
 class LearningDialect:
     def __init__(self, context: StageContext[Dialect]) -> None:
         self._refusals = Refusals()
         self._context = context
+        self._reasons: dict[tuple[str, str, bool], FinishReasons] = {}
 
     def classify(self, response: HttpResponse, target: Target) -> CallError:
         return classify(response, target)
+
+    def _finish_reasons(self, target: Target, streamed: bool) -> FinishReasons:
+        """Learnt for each model, since a gateway may pass each to a different server."""
+        if target.server.kind in _GIVE_FINISH_REASONS:
+            return FinishReasons(are_given=True)
+        return self._reasons.setdefault((target.endpoint.url, target.model, streamed), FinishReasons())
 
     def _learn(
         self,

@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 
+from msgspec import Struct
+
 from forge import CallError, ErrorCode, Finish, FinishReason, StreamEvent, Usage, UsageReport
 from forge_plugins.dialects.blocks import Blocks
 from forge_plugins.dialects.failures import BAD_JSON, excerpt, not_a_reply
@@ -11,8 +13,16 @@ from forge_plugins.dialects.framing import Framing, WholeBody
 Count = int | None
 
 
+class FinishReasons(Struct):
+    """Some servers never say why a reply ended. Where one does, a reply without a reason was broken off."""
+
+    are_given: bool = False
+
+
 class JsonTranslator[T](ABC):
-    def __init__(self, framing: Framing, decode: Callable[[bytes], T]) -> None:
+    def __init__(self, framing: Framing, decode: Callable[[bytes], T], reasons: FinishReasons) -> None:
+        self._reasons = reasons
+        self._has_reason = False
         self._framing = framing
         self._decode = decode
         self._streamed = not isinstance(framing, WholeBody)
@@ -41,6 +51,10 @@ class JsonTranslator[T](ABC):
                 message = "the server broke off the reply, as Ollama does when a token keeps repeating"
                 raise CallError(ErrorCode.TRUNCATED, message)
             raise CallError(ErrorCode.STREAM_CLOSED, "the stream ended before the reply did")
+        if self._reasons.are_given and not self._has_reason:
+            raise CallError(
+                ErrorCode.STREAM_CLOSED, "the reply ended without the server's usual finish reason"
+            )
         self._close_blocks()
         events = self._blocks.take()
         if usage := self._usage():
@@ -65,10 +79,12 @@ class JsonTranslator[T](ABC):
 
     def _note_reason(self, reason: str, known: Mapping[str, FinishReason]) -> None:
         """`known` maps the end of a tool call to `stop`, as the blocks say whether there was one."""
-        if reason not in known:
+        meaning = known.get(reason.lower().partition(":")[0])
+        if meaning is None:  # Quoted as it came: a key that was changed or cut would escape scrubbing.
             raise CallError(ErrorCode.SERVER, f"the server broke off the reply: '{excerpt(reason)}'")
+        self._has_reason = self._reasons.are_given = True
         if self._reason == "stop":  # A later `stop` does not undo a cut or a refusal.
-            self._reason = known[reason]
+            self._reason = meaning
 
     def _read_marker(self, payload: bytes) -> bool:
         """Whether a payload that is not JSON has a place in the stream."""

@@ -11,7 +11,7 @@ class AnthropicDialect(LearningDialect):
         return build_request(request, target, self._refusals.of(target))
 
     def translator(self, target: Target, streamed: bool) -> Translator:
-        return AnthropicTranslator(streamed)
+        return AnthropicTranslator(streamed, self._finish_reasons(target, streamed))
 
     def batch_api(self, target: Target) -> BatchApi | None:
         from forge_plugins.dialects.anthropic.batches import AnthropicBatches

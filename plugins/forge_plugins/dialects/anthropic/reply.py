@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct, json
 
 from forge import CallError, ErrorCode, FinishReason, Usage
-from forge_plugins.dialects.decoding import Count, JsonTranslator
+from forge_plugins.dialects.decoding import Count, FinishReasons, JsonTranslator
 from forge_plugins.dialects.failures import error_in_reply
 from forge_plugins.dialects.framing import ServerSentEvents, WholeBody
 
@@ -64,8 +64,8 @@ class _OpenBlock(Struct):
 
 
 class AnthropicTranslator(JsonTranslator[_Event]):
-    def __init__(self, streamed: bool) -> None:
-        super().__init__(ServerSentEvents() if streamed else WholeBody(), _decode)
+    def __init__(self, streamed: bool, reasons: FinishReasons) -> None:
+        super().__init__(ServerSentEvents() if streamed else WholeBody(), _decode, reasons)
         self._open: dict[int, _OpenBlock] = {}
         self._input = self._output = self._cached = self._written = 0
 

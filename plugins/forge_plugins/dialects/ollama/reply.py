@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct, json
 
 from forge import FinishReason, Usage
-from forge_plugins.dialects.decoding import Count, JsonTranslator
+from forge_plugins.dialects.decoding import Count, FinishReasons, JsonTranslator
 from forge_plugins.dialects.failures import error_in_reply
 from forge_plugins.dialects.framing import Lines, WholeBody
 
@@ -43,7 +43,7 @@ _decode = json.Decoder(_Chunk).decode
 
 class OllamaTranslator(JsonTranslator[_Chunk]):
     def __init__(self, streamed: bool) -> None:
-        super().__init__(Lines() if streamed else WholeBody(), _decode)
+        super().__init__(Lines() if streamed else WholeBody(), _decode, FinishReasons())
         self._counted: Usage | None = None
 
     def _read(self, chunk: _Chunk, payload: bytes) -> None:

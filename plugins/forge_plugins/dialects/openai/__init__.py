@@ -17,7 +17,7 @@ class OpenAIDialect(LearningDialect):
         return build_request(request, target, self._refusals.of(target))
 
     def translator(self, target: Target, streamed: bool) -> Translator:
-        return OpenAITranslator(streamed)
+        return OpenAITranslator(streamed, self._finish_reasons(target, streamed))
 
     def batch_api(self, target: Target) -> BatchApi | None:
         from forge_plugins.dialects.openai.batches import OpenAIBatches

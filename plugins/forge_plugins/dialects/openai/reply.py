@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct, json
 
 from forge import FinishReason, Usage
-from forge_plugins.dialects.decoding import Count, JsonTranslator
+from forge_plugins.dialects.decoding import Count, FinishReasons, JsonTranslator
 from forge_plugins.dialects.failures import error_in_reply
 from forge_plugins.dialects.framing import ServerSentEvents, WholeBody
 from forge_plugins.dialects.openai.tool_calls import Fragment, ToolCalls
@@ -67,8 +67,8 @@ _decode = json.Decoder(_Chunk, strict=False).decode
 
 
 class OpenAITranslator(JsonTranslator[_Chunk]):
-    def __init__(self, streamed: bool) -> None:
-        super().__init__(ServerSentEvents() if streamed else WholeBody(), _decode)
+    def __init__(self, streamed: bool, reasons: FinishReasons) -> None:
+        super().__init__(ServerSentEvents() if streamed else WholeBody(), _decode, reasons)
         self._calls: ToolCalls | None = None
         self._reasoning_field: str | None = None
         self._reasoning_details: list[dict[str, Any]] = []
@@ -90,7 +90,7 @@ class OpenAITranslator(JsonTranslator[_Chunk]):
             elif not self._streamed:
                 return
             if choice.finish_reason:
-                self._note_reason(choice.finish_reason.lower().partition(":")[0], _REASONS)
+                self._note_reason(choice.finish_reason, _REASONS)
                 self._complete = True
             if not self._streamed:
                 # Some servers never give a reason; Ollama gives none, and counts of 0, when it breaks off.
