@@ -6,7 +6,8 @@ import time
 from collections import Counter
 
 from forge import Message, Request
-from forge.call import breaker, journey
+from forge.call import breakers as breaker
+from forge.call import routing as journey
 from forge.testing import Answer, Failure, Raw
 
 HELLO = Request((Message("user", "hi"),))

@@ -5,9 +5,9 @@ import json
 import random
 
 import pytest
+from call_scopes import calls_of
 
 from forge import Message, ReasoningDelta, Request, Route, TextDelta
-from forge.pipeline.config import read_config
 from forge.testing import Answer, Raw
 
 SAY = "steps: {say: {prompt: hi}}\n"
@@ -165,7 +165,7 @@ def test_a_value_holds_no_padding_and_no_leaked_marker(run, write, fake_server, 
 def test_a_live_listener_hears_the_same_in_any_split(pipeline, fake_server):
     server, chance = fake_server(), random.Random(3)
 
-    async def hear(governor, pieces):
+    async def hear(scope, pieces):
         heard = {ReasoningDelta: "", TextDelta: ""}
 
         async def listener(events):
@@ -175,18 +175,18 @@ def test_a_live_listener_hears_the_same_in_any_split(pipeline, fake_server):
 
         chunks = [{"choices": [{"delta": {"content": piece}}]} for piece in pieces]
         server.script = sse(*chunks, {"choices": [{"finish_reason": "stop"}]})
-        reply = await governor.relay(Request((Message("user", "hi"),)), Route(), lambda _: listener)
+        reply = await scope.live(Request((Message("user", "hi"),)), Route(), lambda _: listener)
         assert (heard[ReasoningDelta].strip(), heard[TextDelta]) == (reply.reasoning, reply.text), pieces
         return reply.reasoning, reply.text
 
     async def main():
-        async with read_config(pipeline(SAY, server)).governor() as governor:
+        async with calls_of(pipeline(SAY, server)) as scope:
             for text, *parts in CASES:
-                assert await hear(governor, text) == tuple(parts)
+                assert await hear(scope, text) == tuple(parts)
                 for _ in range(5):
                     cuts = sorted(chance.choices(range(len(text)), k=3))
                     pieces = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
-                    assert await hear(governor, pieces) == tuple(parts)
+                    assert await hear(scope, pieces) == tuple(parts)
 
     asyncio.run(main())
 

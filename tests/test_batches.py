@@ -81,6 +81,15 @@ def test_an_interrupt_leaves_the_batch_and_a_live_run_collects_it(server, waitin
     assert [call.batch for call in server.calls] == ["batch_1"] * 3 + [None] * 3
 
 
+def test_a_renamed_step_takes_the_calls_that_are_in_a_batch(server, waiting, run_forge, tmp_path):
+    waiting.kill()
+    server.hold_batches = False
+    file = tmp_path / "pipeline.yaml"
+    file.write_text(file.read_text().replace("first", "renamed"))
+    assert [row["renamed"] for row in run_forge(*BATCH).rows] == ["a 1", "a 2", "a 3"]
+    assert [call.prompt for call in server.calls].count("a 1") == 1
+
+
 def test_two_runs_at_once_pay_once(server, waiting, spawn_forge):
     second = spawn_forge(*BATCH)
     assert "Another run of this pipeline" in second.stderr.readline()

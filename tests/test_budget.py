@@ -7,7 +7,8 @@ from fractions import Fraction
 import pytest
 
 import forge
-from forge.call import breaker, journey
+from forge.call import breakers as breaker
+from forge.call import routing as journey
 from forge.testing import Answer, Cut, Failure, Usage
 
 JOB = """

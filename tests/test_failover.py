@@ -16,7 +16,8 @@ from failover_fakes import (
     statuses,
 )
 
-from forge.call import breaker, health
+from forge.call import breakers as breaker
+from forge.call import service as health
 from forge.testing import Answer, Cut, Failure, KeepAlive, Silence, Stall, StreamError
 
 

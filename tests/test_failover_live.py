@@ -4,6 +4,7 @@ import asyncio
 import logging
 
 import pytest
+from call_scopes import calls_of
 from failover_fakes import (
     HELLO,
     PAGE,
@@ -14,8 +15,8 @@ from failover_fakes import (
 from msgspec.structs import replace
 
 from forge import CallError, Route, TextDelta
-from forge.call import breaker, health
-from forge.pipeline.config import read_config
+from forge.call import breakers as breaker
+from forge.call import service as health
 from forge.testing import Answer, Cut, Failure, Raw, Stall, StreamError
 
 
@@ -26,12 +27,12 @@ def short_waits(monkeypatch):
 
 @pytest.fixture
 def governed(pipeline):
-    """Run `scenario(governor)` on the settings of a pipeline."""
+    """Run `scenario(scope)` on the settings of a pipeline."""
 
     def governed(text, scenario):
         async def main():
-            async with read_config(pipeline(text)).governor() as governor, asyncio.timeout(30):
-                return await scenario(governor)
+            async with calls_of(pipeline(text)) as scope, asyncio.timeout(30):
+                return await scenario(scope)
 
         return asyncio.run(main())
 
@@ -41,12 +42,12 @@ def governed(pipeline):
 def test_a_server_with_no_listing_is_waited_for_too(governed, fake_server):
     server = fake_server("ok", listing=False)
 
-    async def scenario(governor):
-        await governor.relay(HELLO, Route())
+    async def scenario(scope):
+        await scope.live(HELLO, Route())
         server.stop()
         with pytest.raises(CallError):
-            await governor.relay(HELLO, Route())
-        return governor.itinerary(Route()).pools[0][0].breaker.in_outage
+            await scope.live(HELLO, Route())
+        return scope.resolve(Route()).pools[0][0].breaker.in_outage
 
     assert governed(chain(server), scenario)
 
@@ -61,22 +62,22 @@ def hearing(heard):
 def test_a_relay_fails_over_only_until_content_is_out(governed, fake_server):
     primary, backup = fake_server(StreamError()), fake_server("Hello world")
     text, whole, cut = chain(primary, backup), [], []
-    governed(text, lambda governor: governor.relay(HELLO, Route(), hearing(whole)))
-    # A new governor, as the first one's breaker now keeps calls from the primary.
+    governed(text, lambda scope: scope.live(HELLO, Route(), hearing(whole)))
+    # A new scope, as the first one's breaker now keeps calls from the primary.
     primary.script = Raw(['data: {"choices":[{"delta":{"content":"Hello wo"}}]}\n\n'])
     with pytest.raises(CallError, match="STREAM_CLOSED"):
-        governed(text, lambda governor: governor.relay(HELLO, Route(), hearing(cut)))
+        governed(text, lambda scope: scope.live(HELLO, Route(), hearing(cut)))
     assert ("".join(whole), "".join(cut), len(backup.calls)) == ("Hello world", "Hello wo", 1)
 
 
 def test_relays_that_break_midway_open_the_breaker(governed, fake_server, monkeypatch):
     monkeypatch.setattr(breaker, "_FIRST_REST", 20)
 
-    async def scenario(governor):
+    async def scenario(scope):
         for _ in range(3):
             with pytest.raises(CallError):
-                await governor.relay(HELLO, Route(), hearing([]))
-        return await governor.relay(HELLO, Route(), hearing([]))
+                await scope.live(HELLO, Route(), hearing([]))
+        return await scope.live(HELLO, Route(), hearing([]))
 
     assert governed(chain(fake_server(Cut("He", clean=True)), fake_server()), scenario).endpoint == "backup"
 
@@ -85,17 +86,17 @@ def test_relays_that_break_midway_open_the_breaker(governed, fake_server, monkey
 def test_a_client_that_leaves_frees_the_slot_and_closes_the_call(governed, fake_server, how):
     server = fake_server([Stall(), "next"])
 
-    async def scenario(governor):
+    async def scenario(scope):
         async def leave(events):
             if how == "reset":
                 raise ConnectionResetError
             relay.cancel()
 
-        relay = asyncio.create_task(governor.relay(HELLO, Route(), lambda target: leave))
+        relay = asyncio.create_task(scope.live(HELLO, Route(), lambda target: leave))
         await asyncio.wait([relay])
         assert relay.cancelled() if how == "cancelled" else relay.exception().code == "ABORTED"
         await until(lambda: server.calls[0].disconnected)
-        return await governor.relay(HELLO, Route())
+        return await scope.live(HELLO, Route())
 
     assert governed(chain(server, max_concurrent=1), scenario).text == "next"
 
@@ -103,12 +104,12 @@ def test_a_client_that_leaves_frees_the_slot_and_closes_the_call(governed, fake_
 def test_a_settings_swap_keeps_the_limiters(governed, fake_server):
     server = fake_server(Answer("ok", delay=0.03))
 
-    async def scenario(governor):
-        early = asyncio.gather(*(governor.relay(HELLO, Route()) for _ in range(4)))
+    async def scenario(scope):
+        early = asyncio.gather(*(scope.live(HELLO, Route()) for _ in range(4)))
         await until(lambda: server.calls)
-        changed = replace(governor.settings.endpoints[0], headers=(("x-new", "1"),))
-        governor.swap(replace(governor.settings, endpoints=(changed,)))
-        await asyncio.gather(early, *(governor.relay(HELLO, Route()) for _ in range(4)))
+        changed = replace(scope.settings.endpoints[0], headers=(("x-new", "1"),))
+        scope.service.swap(replace(scope.settings, endpoints=(changed,)))
+        await asyncio.gather(early, *(scope.live(HELLO, Route()) for _ in range(4)))
 
     governed(chain(server, max_concurrent=2), scenario)
     assert server.peak_in_flight == 2
@@ -128,15 +129,15 @@ def probed(monkeypatch, caplog):
 def test_the_health_probe_logs_changes_and_feeds_the_breaker(governed, fake_server, probed, listing):
     primary = fake_server()
 
-    async def scenario(governor):
-        replies = [await governor.relay(HELLO, Route())]
+    async def scenario(scope):
+        replies = [await scope.live(HELLO, Route())]
         primary.routes = {"GET /v1/models": listing}
-        await until(lambda: governor.health.faults)
-        replies.append(await governor.relay(HELLO, Route()))
+        await until(lambda: scope.service.health.faults)
+        replies.append(await scope.live(HELLO, Route()))
         await asyncio.sleep(0.1)
         primary.routes = {}
-        await until(lambda: not governor.health.faults)
-        replies.append(await governor.relay(HELLO, Route()))
+        await until(lambda: not scope.service.health.faults)
+        replies.append(await scope.live(HELLO, Route()))
         return [reply.endpoint for reply in replies]
 
     assert governed(chain(primary, fake_server()), scenario) == ["primary", "backup", "primary"]
@@ -146,10 +147,10 @@ def test_the_health_probe_logs_changes_and_feeds_the_breaker(governed, fake_serv
 def test_a_web_page_in_place_of_a_listing_is_no_proof_of_health(governed, fake_server, probed):
     server = fake_server(listing=False)
 
-    async def scenario(governor):
-        await governor.relay(HELLO, Route())
+    async def scenario(scope):
+        await scope.live(HELLO, Route())
         server.routes = {"GET /v1/models": Failure(503)}
-        await until(lambda: governor.health.faults)
+        await until(lambda: scope.service.health.faults)
         server.routes, server.requests[:] = {"GET /v1/models": PAGE}, []
         await until(lambda: server.requests.count(("GET", "/v1/models")) >= 3)
 

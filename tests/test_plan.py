@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -211,3 +212,37 @@ def test_keys_and_controls_are_not_printed(fake_server, pipeline, write, plan, m
     write("in.jsonl", [{"t": "\x1b[2J sk-very-secret\n::error::x"}])
     pipeline("input: in.jsonl\nsteps: {s: {prompt: '{{ t }}'}}", fake_server(), api_key_env="KEY")
     assert "  | \\x1b[2J ***\n  | ::error::x\n" in plan()
+
+
+def test_plan_and_run_take_the_same_model_for_a_long_prompt(pipeline, run_forge, fake_server):
+    server = fake_server(lambda call: call.model, models=["fake", "b", "c"])
+    models = {
+        "fake": {"context_window": 100, "on_overflow": ["b", "c"], "price": 0},
+        "b": {"context_window": 200, "price": 0},
+        "c": {"context_window": 100_000},
+    }
+    words = " ".join(f"word{n}" for n in range(900))
+    pipeline(f"models: {json.dumps(models)}\nsteps: {{s: {{prompt: {words}}}}}", server)
+    planned = run_forge("plan", "pipeline.yaml").stdout
+    assert ("overflow" in planned, "The cost leaves out c:" in planned) == (False, True)
+    assert run_forge("run", "pipeline.yaml").rows[0]["s"] == "c"
+
+
+def test_a_schema_that_is_asked_for_in_words_is_counted_and_shown(pipeline, run_forge, fake_server):
+    schema = {"enum": [f"label number {n}" for n in range(60)]}
+    server = fake_server('"label number 1"')
+    pipeline(f"steps: {{s: {{prompt: Hi, schema: {json.dumps(schema)}}}}}", server, json_mode="none")
+    planned = int(figures(run_forge("plan", "pipeline.yaml").stdout)[2])
+    run_forge("run", "pipeline.yaml")
+    system = server.calls[0].body["messages"][0]["content"]
+    assert len(system) / 5 < planned < len(system) / 2
+    assert system.splitlines()[0] in run_forge("store", "show", "pipeline.yaml").stdout
+
+
+def test_each_call_is_priced_at_its_own_tier_and_by_batch(pipeline, run_forge, fake_server, write):
+    write("in.jsonl", [{"n": n} for n in range(100)])
+    price = {"input": 0, "output": 1000, "tiers": [{"above": 200, "input": 0, "output": 9000}]}
+    text = "input: in.jsonl\nsteps: {s: {prompt: 'Hi {{ n }}', max_tokens: 10}}"
+    pipeline(f"models: {json.dumps({'fake': {'price': price}})}\n{text}", fake_server(kind="openai"))
+    assert figures(run_forge("plan", "pipeline.yaml").stdout)[-1] == "$1.0000"
+    assert figures(run_forge("plan", "pipeline.yaml", "--batch").stdout)[-1] == "$0.5000"

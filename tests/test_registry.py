@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from forge.call import journey
+from forge.call import routing as journey
 from forge.testing import Failure, Silence
 
 STEPS = "steps: {say: {prompt: hi}}"

@@ -5,12 +5,12 @@ import json
 import random
 
 import pytest
+from call_scopes import calls_of
 
 from forge import Message, Request, Route, TextDelta
-from forge.call import journey
+from forge.call import routing as journey
 from forge.call.reasoning import ReasoningSplitter
 from forge.call.transcript import LeakCutter, without_leak
-from forge.pipeline.config import read_config
 from forge.testing import Answer, Failure, Raw, Usage
 
 SAY = "steps: {say: {prompt: hi}}\n"
@@ -34,8 +34,8 @@ def relay(pipeline):
         async def listener(events):
             heard.extend(event.text for event in events if isinstance(event, TextDelta))
 
-        async with read_config(path).governor() as governor:
-            reply = await governor.relay(Request((Message("user", "hi"),)), Route(), lambda _: listener)
+        async with calls_of(path) as scope:
+            reply = await scope.live(Request((Message("user", "hi"),)), Route(), lambda _: listener)
         return reply, "".join(heard)
 
     return lambda text, server: asyncio.run(relay(pipeline(text, server)))

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from forge.call import journey
+from forge.call import routing as journey
 from forge.testing import Answer, Failure, Raw
 
 BROKEN = Failure(500)

@@ -319,7 +319,7 @@ def test_the_wait_behind_other_work_is_bounded(pipeline, fake_server, given, sec
     from forge.serve.host import Host
 
     path = pipeline(f"stages: {{semaphore: {{uses: default, with: {given}}}}}", fake_server())
-    assert Host(path, None).governor.stages.semaphore._max_wait == seconds
+    assert Host(path, None).service.stages.semaphore._max_wait == seconds
 
 
 def test_a_task_runs_afresh_and_leaves_nothing(serve, pipeline, fake_server, write, tmp_path):

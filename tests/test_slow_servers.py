@@ -8,7 +8,7 @@ from failover_fakes import chain, endpoints_of, error_of, statuses
 from semaphore_fakes import simulate
 
 from forge import CallError, Timeouts
-from forge.call.watchdog import Arming, Watchdog
+from forge.call.timeouts import Timers, Watchdog
 from forge.testing import Answer, Failure, KeepAlive, Silence, StreamError
 
 FULL = "Context size has been exceeded."
@@ -17,7 +17,7 @@ FULL = "Context size has been exceeded."
 @pytest.mark.parametrize("pauses", [[330], [1, 330]], ids=["before its first token", "after it"])
 def test_default_timeouts_let_a_model_think_for_minutes(pauses):
     async def send(pauses):
-        watchdog = Watchdog(Timeouts(), True, Arming())
+        watchdog = Watchdog(Timeouts(), True, Timers())
         with watchdog:
             for pause in pauses:
                 await asyncio.sleep(pause)

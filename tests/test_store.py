@@ -147,15 +147,17 @@ def test_the_store_is_private_ignored_and_movable(pipeline, run_forge, fake_serv
     assert not (tmp_path / ".forge").exists()
 
 
-def test_a_store_that_cannot_be_used_is_left_alone(run, fake_server, write, tmp_path):
+def test_a_store_that_cannot_be_used_is_never_written_over(run, fake_server, write, tmp_path):
     server, text = fake_server(), "steps: {s: {prompt: Hi}}"
     run(text, server)
     db = sqlite3.connect(tmp_path / ".forge/store.sqlite")
     db.execute("PRAGMA user_version = 999")
     db.close()
     assert "newer forge" in run(text, server).stderr
-    broken = write(".forge/store.sqlite", "not a database" * 100)
-    assert (run(text, server).exit_code, broken.read_text()[:14]) == (70, "not a database")
+    write(".forge/store.sqlite", "not a database" * 100)
+    assert run(text, server).exit_code == 0
+    (aside,) = tmp_path.glob(".forge/store.damaged-*.sqlite")
+    assert aside.read_text() == "not a database" * 100
 
 
 def slowly(call):

@@ -15,9 +15,10 @@ from forge.testing.batches import Batch
 STORED = Path(__file__).with_name("stored")
 
 
-@pytest.fixture(autouse=True)
-def _samples(run_forge, fake_server, tmp_path, monkeypatch):
-    for folder in ("job", "v1"):
+@pytest.fixture(autouse=True, params=[["v1"], ["v1", "v2"]], ids=["v1", "v2"])
+def _samples(request, run_forge, fake_server, tmp_path, monkeypatch):
+    """A later folder holds only the formats that changed."""
+    for folder in ("job", *request.param):
         shutil.copytree(STORED / folder, tmp_path, dirs_exist_ok=True)
     (tmp_path / "store").rename(tmp_path / ".forge")
     gone = fake_server()

@@ -20,6 +20,7 @@ with atheris.instrument_imports(include=["forge", "forge_plugins"]):
     from forge import UsageError, plugins
     from forge.core.yaml12 import load_yaml
     from forge.runs.job import JobOptions, open_job
+    from forge.runs.sessions import calls_for
 
 LEAVES_THE_FOLDER = re.compile(r"\.\./|^\.\.$|(^|[-}])[/~]|^-$")
 EVERY_KEY = b"""
@@ -85,7 +86,7 @@ def check(data):
     (FOLDER / "fuzz.yaml").write_bytes(data)
     try:
         with open_job(JobOptions(FOLDER / "fuzz.yaml")) as job:
-            job.governor()
+            calls_for(job.pipeline)
             assert job.size > 0
     except UsageError as error:
         assert str(error)

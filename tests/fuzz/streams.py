@@ -20,8 +20,8 @@ with atheris.instrument_imports(include=["forge", "forge_plugins"]):
     import test_dialect_replies as known
 
     from forge import CallError, Finish, Reply, TextDelta
-    from forge.call.assembly import Assembly
     from forge.call.live import LiveEvents
+    from forge.call.reader import ReplyBuilder
     from forge.call.reasoning import split_reasoning
 
 API = sys.argv.pop(1)
@@ -63,7 +63,7 @@ def check(data):
             continue
         known.blocks(events)
         assert [each for each in events if isinstance(each, Finish)] == events[-1:]
-        assembly = Assembly()
+        assembly = ReplyBuilder()
         assembly.add(events)
         with suppress(CallError):
             reply = assembly.reply()

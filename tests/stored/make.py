@@ -1,6 +1,6 @@
 """Has forge write a sample of each stored format, from `job`: pytest tests/stored/make.py
 
-A released sample is never made again. For a new version of a format, change `SAMPLES`.
+A released sample is never made again. Each later folder holds only the formats that changed.
 """
 
 import json
@@ -9,6 +9,7 @@ import signal
 import urllib.request
 from pathlib import Path
 
+import pytest
 from runtime_fakes import gguf
 
 from forge.testing import Answer, ToolCall
@@ -24,12 +25,25 @@ def answer(call):
     return Answer(f"Réponse {call.number}", reasoning="A thought.")
 
 
+@pytest.mark.skipif(SAMPLES.with_name("v2").exists(), reason="it is made")
+def test_make_v2(run_forge, fake_server, tmp_path, monkeypatch):
+    """A run of the job moves every reply to its version 2 key, and leaves the output as it was."""
+    for folder in ("job", "v1"):
+        shutil.copytree(SAMPLES.with_name(folder), tmp_path, dirs_exist_ok=True)
+    monkeypatch.setenv("FORGE_STORE", "store")
+    monkeypatch.setenv("URL", fake_server().url)
+    assert "0 calls" in run_forge("run", "pipeline.yaml").stderr
+    sample = SAMPLES.with_name("v2") / "store"
+    sample.mkdir(parents=True)
+    shutil.copy(tmp_path / "store/store.sqlite", sample)
+
+
+@pytest.mark.skipif(SAMPLES.exists(), reason="it is made")
 def test_make(fake_server, run_forge, spawn_forge, serve, hub, wait_until, tmp_path, monkeypatch):
     def forge(*args, **options):
         result = run_forge(*args, **options)
         assert result.exit_code == 0, result.stderr
 
-    assert not SAMPLES.exists()
     shutil.copytree(SAMPLES.with_name("job"), tmp_path, dirs_exist_ok=True)
     monkeypatch.setenv("URL", fake_server(answer).url)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))

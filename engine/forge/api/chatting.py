@@ -6,7 +6,7 @@ from typing import Any, TypedDict, Unpack
 
 from msgspec import ValidationError, convert
 
-from forge.call.governor import Governor
+from forge.call.scope import CallScope
 from forge.core.chat import Effort, Message, Reply, Request, ToolSpec
 from forge.core.errors import Problem, UsageError, suggest
 from forge.core.events import Finish, StreamEvent, UsageReport
@@ -62,17 +62,17 @@ def chat_request(config: Config, messages: Messages, **options: Unpack[ChatOptio
     return request, route
 
 
-async def events_of(governor: Governor, request: Request, route: Route) -> AsyncGenerator[StreamEvent]:
+async def events_of(scope: CallScope, request: Request, route: Route) -> AsyncGenerator[StreamEvent]:
     """Closing the generator ends the call and frees its slot."""
     batches: asyncio.Queue[list[StreamEvent] | Reply | Exception] = asyncio.Queue(_MOST_UNREAD_BATCHES)
 
-    async def relay() -> None:
+    async def ask() -> None:
         try:
-            await batches.put(await governor.relay(request, route, lambda target: batches.put))
+            await batches.put(await scope.live(request, route, lambda target: batches.put))
         except Exception as error:
             await batches.put(error)
 
-    call = asyncio.create_task(relay())
+    call = asyncio.create_task(ask())
     try:
         while isinstance(batch := await batches.get(), list):
             for event in batch:

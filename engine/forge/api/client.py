@@ -9,7 +9,8 @@ from typing import Any, Self, Unpack
 from forge.api.chatting import ChatOptions, Messages, chat_request, events_of
 from forge.api.portal import Portal
 from forge.api.running import AnyPath
-from forge.call.governor import Governor
+from forge.call.scope import CallScope
+from forge.call.service import ModelService
 from forge.call.verify import fault_in
 from forge.core.chat import Reply
 from forge.core.events import StreamEvent
@@ -30,7 +31,7 @@ class AsyncClient:
         self._config = read_config(Path(pipeline) if pipeline else None, Path(registry) if registry else None)
         self._config.document.raise_problems()
         self._tasks = Tasks(self._config, Path(tasks) if tasks else None)
-        self._governor: Governor | None = None
+        self._scope: CallScope | None = None
         self._opened = AsyncExitStack()
 
     @classmethod
@@ -39,7 +40,7 @@ class AsyncClient:
 
     async def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Reply:
         """A whole reply. Raises CallError, as for one that was cut short or refused."""
-        reply = await (await self._open()).relay(*chat_request(self._config, messages, **options))
+        reply = await (await self._open()).live(*chat_request(self._config, messages, **options))
         if fault := fault_in(reply, allow_truncated=False):
             raise fault
         return reply
@@ -57,13 +58,14 @@ class AsyncClient:
         """Run the task's pipeline on one row, and give the output row. Raises CallError unless it is ok."""
         return await self._tasks.execute(task_id, inputs, await self._open(), fresh=fresh)
 
-    async def _open(self) -> Governor:
-        if self._governor is None:
-            self._governor = await self._opened.enter_async_context(self._config.governor())
-        return self._governor
+    async def _open(self) -> CallScope:
+        if self._scope is None:
+            service = ModelService(self._config.settings, self._config.stages, self._config.plugins)
+            self._scope = CallScope(await self._opened.enter_async_context(service))
+        return self._scope
 
     async def aclose(self) -> None:
-        self._governor = None
+        self._scope = None
         await self._opened.aclose()
 
     async def __aenter__(self) -> Self:

@@ -8,15 +8,15 @@ from collections.abc import Coroutine
 from copy import copy
 from typing import Any
 
-from forge.batches.book import Batch, Book
-from forge.batches.watch import BatchCancelled, BatchLost, Watch, item_id
-from forge.call.batching import BatchGone
-from forge.call.governor import Governor
-from forge.call.journey import RunStopped
+from forge.batches.poller import BatchCancelled, BatchLost, BatchPoller, item_id
+from forge.call.scope import CallScope
+from forge.call.transport import BatchGone
 from forge.core.batches import BatchApi
+from forge.core.calls import RunStopped
 from forge.core.errors import CallError, ErrorCode
 from forge.core.servers import HttpRequest, HttpResponse, Target
 from forge.core.text import counted
+from forge.store.batches import Batch, BatchItem, BatchTable
 
 log = logging.getLogger("forge")
 
@@ -29,32 +29,33 @@ class _Wave:
         self.api = api
         self.target = target
         self.name = secrets.token_hex(8)
-        self.lines: dict[bytes, bytes] = {}
+        self.lines: dict[BatchItem, bytes] = {}
         self.bytes = 0
         self.is_full = False
 
 
 class Waves:
-    def __init__(self, governor: Governor, book: Book, *, submits: bool, fresh: bool) -> None:
-        self._governor = governor
-        self._dispatcher = governor.dispatcher
-        self._book = book
+    def __init__(self, scope: CallScope, table: BatchTable, *, submits: bool, fresh: bool) -> None:
+        self._scope = scope
+        self._table = table
         self._submits = submits
         self._fresh = fresh
         self._open: dict[tuple[str, str], _Wave] = {}
-        self._gathered: dict[bytes, str] = {}
-        """The batch of each item that is not in the book yet."""
+        self._gathered: dict[BatchItem, str] = {}
+        """The batch of each item that is not in the table yet."""
         self._waiters: dict[str, list[asyncio.Future[BaseException | None]]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._submitting = asyncio.Lock()
         self._cancelled: BatchCancelled | None = None
-        self.watches: set[Watch] = set()
+        self.pollers: set[BatchPoller] = set()
 
-    async def response(self, item: bytes, sent: HttpRequest, api: BatchApi, target: Target) -> HttpResponse:
+    async def response(
+        self, item: BatchItem, sent: HttpRequest, api: BatchApi, target: Target
+    ) -> HttpResponse:
         """From the batch that holds the item already, or else from a new one."""
         while True:
-            if batch := self._book.batch_of(item):
-                if result := self._book.result(item):
+            if batch := self._table.batch_of(item.name):
+                if result := self._table.result(item.name):
                     return result
                 name = batch.name
                 if name not in self._waiters:
@@ -66,7 +67,7 @@ class Waves:
                 name = self._gathered.get(item) or self._gather(item, sent, api, target)
             self._waiters[name].append(waiter := asyncio.get_running_loop().create_future())
             # A cancelled batch may have finished this call first.
-            if (error := await waiter) and not (error is self._cancelled and self._book.result(item)):
+            if (error := await waiter) and not (error is self._cancelled and self._table.result(item.name)):
                 raise copy(error) if isinstance(error, CallError) else error
 
     async def aclose(self) -> None:
@@ -74,10 +75,10 @@ class Waves:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def _gather(self, item: bytes, sent: HttpRequest, api: BatchApi, target: Target) -> str:
+    def _gather(self, item: BatchItem, sent: HttpRequest, api: BatchApi, target: Target) -> str:
         group = target.endpoint.id, "" if api.mixes_models else target.model
         wave = self._open.get(group) or _Wave(api, target)
-        line = api.line(item_id(wave.name, item), sent)
+        line = api.line(item_id(wave.name, item.name), sent)
         if len(line) >= api.most_bytes:
             message = f"the request is larger than a batch may be ({api.most_bytes:,} bytes)"
             raise CallError(ErrorCode.OVERFLOW, message, status=413)
@@ -108,8 +109,8 @@ class Waves:
         await self._fill(wave)
         async with self._submitting:  # One body in memory at a time.
             batch, error = await self._submit(wave)
-        if not await self._watch(batch, wave.api, wave.target):
-            self._book.forget(batch.name)
+        if not await self._poll(batch, wave.api, wave.target):
+            self._table.forget(batch.name)
             assert error is not None
             raise error
 
@@ -117,7 +118,7 @@ class Waves:
         """Wait until calls stop coming, and no live call is about to bring more."""
         deadline, seen = time.monotonic() + _MOST_GATHERING_SECONDS, 0
         while not wave.is_full and time.monotonic() < deadline:
-            if seen == len(wave.lines) and not (self._dispatcher.in_flight or self._dispatcher.waiting):
+            if seen == len(wave.lines) and not (self._scope.in_flight or self._scope.live_transport.waiting):
                 break
             seen = len(wave.lines)
             await asyncio.sleep(min(_QUIET_SECONDS + seen / 5000, _MOST_QUIET_SECONDS))
@@ -130,22 +131,22 @@ class Waves:
             del self._gathered[item]
         if self._cancelled:
             raise self._cancelled
-        if self._dispatcher.is_halted:
+        if self._scope.is_halted:
             raise RunStopped(ErrorCode.ABORTED, "the run stopped first")
-        batch = self._book.add(wave.name, list(lines))  # First, so that no kill leaves a batch unknown.
-        self._dispatcher.in_flight += 1
+        batch = self._table.add(wave.name, list(lines))  # First, so that no kill leaves a batch unknown.
+        self._scope.in_flight += 1
         try:
             batch_id = await wave.api.submit(wave.name, list(lines.values()))
         except CallError as error:
             if 300 <= (error.status or 0) < 500 and error.status != 408:
-                self._book.forget(batch.name)
+                self._table.forget(batch.name)
                 raise
-            cause = self._governor.settings.scrub(error.message)
+            cause = self._scope.settings.scrub(error.message)
             log.warning("%s may not have got a batch (%s); looking for it.", wave.target.endpoint.id, cause)
             return batch, error
         finally:
-            self._dispatcher.in_flight -= 1
-        self._book.note_id(batch.name, batch_id)
+            self._scope.in_flight -= 1
+        self._table.note_id(batch.name, batch_id)
         log.info(
             "Submitted batch %s to %s: %s", batch_id, wave.target.endpoint.id, counted(batch.size, "call")
         )
@@ -153,20 +154,20 @@ class Waves:
 
     async def _attach(self, batch: Batch, api: BatchApi, target: Target) -> None:
         try:
-            exists = await self._watch(batch, api, target)
+            exists = await self._poll(batch, api, target)
         except BatchLost:
             if not self._fresh:
                 raise
             exists = False
         if not exists:
-            self._book.forget(batch.name)
+            self._table.forget(batch.name)
 
-    async def _watch(self, batch: Batch, api: BatchApi, target: Target) -> bool:
-        self.watches.add(watch := Watch(batch, api, target, self._governor, self._book))
+    async def _poll(self, batch: Batch, api: BatchApi, target: Target) -> bool:
+        self.pollers.add(poller := BatchPoller(batch, api, target, self._scope, self._table))
         try:
-            return await watch.collect()
+            return await poller.collect()
         except BatchCancelled as error:
             self._cancelled = self._cancelled or error
             raise self._cancelled from None
         finally:
-            self.watches.discard(watch)
+            self.pollers.discard(poller)

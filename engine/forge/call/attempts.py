@@ -1,55 +1,39 @@
-"""The one attempt loop: discovery, pre-flight, semaphore, autoload, budget, send; on failure, fallback."""
+"""The attempt loop: discovery, pre-flight, a slot, autoload, budget, send, store; on failure, fallback."""
 
 import asyncio
-from collections.abc import Callable
+from copy import copy
+from typing import TYPE_CHECKING
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from forge.call.batching import Batches, BatchGone, BatchSlot
-from forge.call.dispatcher import Dispatcher
-from forge.call.exchange import Exchange, Listener
-from forge.call.journey import Journey, RunStopped
-from forge.call.lanes import Itinerary, Lane
+from forge.call.reader import ReplyReader
+from forge.call.routing import Backend, RetryState
 from forge.call.transcript import guarded
+from forge.call.transport import BatchGone, Call, Transport
+from forge.core.calls import Listener, RunStopped
 from forge.core.chat import Reply, Request
 from forge.core.errors import CallError, ErrorCode
 from forge.core.events import StreamEvent
 from forge.core.servers import HttpRequest, Target
 from forge.core.stages import Attempt, Decision, Slot
 
+if TYPE_CHECKING:
+    from forge.call.scope import CallScope
+
 _MOST_ADAPTATIONS = 12
 
 
-class Policy(Struct):
-    """What the caller wants of one call."""
+class AttemptLoop:
+    """Sends one request until it is answered, or nobody is left to ask."""
 
-    max_outage: float
-    listen: Callable[[Target], Listener | None] | None = None
-    """Gives the listener for each attempt's events."""
-    is_committed: Callable[[], bool] = bool
-    """Whether content has gone out, after which no other attempt may answer."""
-    keep: Callable[[Reply, Target], None] | None = None
-    """Given the reply before its slot passes on, so that a kill loses only calls in flight."""
-    failed_before: Callable[[], bool] = bool
-    key: bytes = b""
-    """Its key in the store. Only a call that has one can go by batch."""
-    row: int | None = None
-
-
-class Call:
-    """One request, sent until it is answered or its journey ends."""
-
-    def __init__(
-        self, dispatcher: Dispatcher, request: Request, itinerary: Itinerary, policy: Policy
-    ) -> None:
-        self._dispatcher = dispatcher
-        self._stages = dispatcher.stages
-        self._request = request
-        self._settings = itinerary.settings
-        self._policy = policy
-        self.journey = Journey(itinerary, dispatcher.breakers, policy.failed_before, policy.row)
-        self._arrival = next(dispatcher.arrivals)
+    def __init__(self, scope: CallScope, call: Call) -> None:
+        self._scope = scope
+        self._service = scope.service
+        self._stages = scope.service.stages
+        self._call = call
+        self._batches = scope.batches if call.miss else None
+        row = call.miss.how.lineage.row if call.miss else None
+        self.retries = RetryState(call.route, call.miss.failed_before if call.miss else bool, row)
         self._is_probe = False
         self._backoff = 0.0
         self._adaptations = 0
@@ -57,25 +41,26 @@ class Call:
         self._was_alone = True
         """No other call to that model and endpoint was in flight during the latest send."""
         self._listener_fault: Exception | None = None
-        self._batches = dispatcher.batches if policy.key else None
 
     async def reply(self) -> Reply:
+        call = self._call
         if self._batches is not None:
             # An earlier run may have left it in a batch further down the chain.
-            for lane in self.journey.every_lane():
-                is_held = self._batches.holds(self._policy.key, lane.endpoint, lane.model)
-                if is_held and (reply := await self._try([lane])) is not None:
+            for backend in call.route.every_backend():
+                if self._batches.holds(call, backend) and (reply := await self._try([backend])) is not None:
                     return reply
         while True:
-            lanes = self.journey.choose()
-            if not lanes:
-                await self.journey.wait(self._policy.max_outage)
+            if self._scope.given_up:
+                self._check_still_wanted()
+            backends = self.retries.choose()
+            if not backends:
+                await self.retries.wait(call.route.settings.max_outage if call.miss else 0)
                 continue
-            breaker = lanes[0].breaker
+            breaker = backends[0].breaker
             self._is_probe, breaker.probe_is_due = breaker.probe_is_due, False
             self._backoff = 0
             try:
-                if (reply := await self._try(lanes)) is not None:
+                if (reply := await self._try(backends)) is not None:
                     return reply
             finally:
                 if self._is_probe:
@@ -83,63 +68,56 @@ class Call:
             if self._backoff:
                 await asyncio.sleep(self._backoff)
 
-    async def _try(self, lanes: list[Lane]) -> Reply | None:
-        """One attempt on whichever of `lanes` has room first. None if the call is to go on."""
-        dispatcher, stages = self._dispatcher, self._stages
-        changes = dispatcher.breakers.changes
-        admitted: list[Lane] = []
+    async def _try(self, backends: list[Backend]) -> Reply | None:
+        """One attempt on whichever of `backends` has room first. None if the call is to go on."""
+        changes = self._service.breakers.changes
+        admitted: list[Backend] = []
         targets: list[Target] = []
-        refusals: list[tuple[Lane, CallError]] = []
-        for lane in lanes:
+        refusals: list[tuple[Backend, CallError]] = []
+        for backend in backends:
             try:
-                targets.append(await self._admit(lane))
-                admitted.append(lane)
+                targets.append(await self._check(backend))
+                admitted.append(backend)
             except CallError as error:
-                refusals.append((lane, error))
-        for lane, refusal in refusals:
+                refusals.append((backend, error))
+        for backend, refusal in refusals:
             # A request that does not suit one member of a pool may suit another.
-            if not targets or stages.fallback.decide(refusal) not in (Decision.OVERFLOW, Decision.FAIL):
-                self._failed(lane, refusal, sent=False)
+            if not targets or self._stages.fallback.decide(refusal) not in (Decision.OVERFLOW, Decision.FAIL):
+                self._failed(backend, refusal, sent=False)
         if not targets:
             return None
-        if self._batches is not None and (target := self._batches.choose(self._policy.key, targets)):
-            lane, self._backoff, self._attempt = admitted[targets.index(target)], 0, None
-            if self._is_probe:
-                lane.breaker.succeeded()  # It was reached, and the rest cannot wait hours for more proof.
-            return await self._use(BatchSlot(target), lane, self._batches)
-
-        stages.metrics.queued(targets[0].model, 1)
-        dispatcher.waiting += 1
-        try:
-            slot = await stages.semaphore.acquire(self._request, targets, self._arrival)
-        finally:
-            dispatcher.waiting -= 1
-            stages.metrics.queued(targets[0].model, -1)
         self._backoff, self._attempt = 0, None
+        if self._batches is not None and (slot := await self._batches.admit(self._call, targets)):
+            backend = admitted[targets.index(slot.target)]
+            if self._is_probe:
+                backend.breaker.succeeded()  # It was reached, and the rest cannot wait hours for more proof.
+            return await self._use(slot, backend, self._batches)
+        slot = await self._scope.live_transport.admit(self._call, targets)
         try:
-            has_news = changes != dispatcher.breakers.changes
-            if has_news and not self._is_probe and self.journey.choose() != lanes:
+            has_news = changes != self._service.breakers.changes
+            if has_news and not self._is_probe and self.retries.choose() != backends:
                 return None  # An endpoint went or came back while this call queued.
-            return await self._use(slot, admitted[targets.index(slot.target)])
+            return await self._use(slot, admitted[targets.index(slot.target)], self._scope.live_transport)
         finally:
-            stages.release(slot, self._attempt)
+            self._stages.release(slot, self._attempt)
 
-    async def _admit(self, lane: Lane) -> Target:
-        target = lane.target(*await self._dispatcher.servers.reach(lane.endpoint))
-        await self._stages.preflight.check(self._request, target)
+    async def _check(self, backend: Backend) -> Target:
+        """Discovery and pre-flight."""
+        target = backend.target(*await self._service.servers.reach(backend.endpoint))
+        await self._stages.preflight.check(self._call.request, target)
         if self._batches is not None:
             await self._batches.discover(target)
         return target
 
-    async def _use(self, slot: Slot, lane: Lane, batches: Batches | None = None) -> Reply | None:
-        dispatcher, request = self._dispatcher, self._request
+    async def _use(self, slot: Slot, backend: Backend, transport: Transport) -> Reply | None:
+        servers, request = self._service.servers, self._call.request
+        self._check_still_wanted()
         try:
-            self._check_not_halted()
             # What was discovered before the wait in the queue may be long out of date.
-            target = lane.target(*await dispatcher.servers.reach(lane.endpoint))
+            target = backend.target(*await servers.reach(backend.endpoint))
             if await self._stages.autoload.ensure_loaded(target):
-                dispatcher.servers.forget(lane.endpoint)
-                target = await self._admit(lane)
+                servers.forget(backend.endpoint)
+                target = await self._check(backend)
             elif target.info is not slot.target.info and target.info != slot.target.info:
                 await self._stages.preflight.check(request, target)
             if target.settings.transcript_guard:
@@ -148,67 +126,69 @@ class Call:
                 request = replace(request, shared_prefix=slot.shared_prefix)
             sent = self._stages.dialect(target.api).build(request, target)
         except CallError as error:
-            self._failed(lane, error, sent=False)
+            self._failed(backend, error, sent=False)
             return None
-        reply = await self._send(request, sent, lane, batches.priced(target) if batches else target, batches)
+        reply = await self._send(request, sent, backend, target, transport)
         if isinstance(reply, Reply):
-            lane.breaker.succeeded()
-            self._keep(reply, lane, target)
+            backend.breaker.succeeded()
+            reply.is_worded = bool(sent.messages) and sent.messages != request.messages
+            self._keep(reply, backend, target)
         if self._attempt is not None:
             self._stages.metrics.attempted(self._attempt)
         if self._listener_fault is not None:
             raise self._listener_fault
         if isinstance(reply, CallError):
-            if self._policy.is_committed():
+            if self._call.is_committed():
                 if self._stages.fallback.decide(reply) is Decision.RETRY:
-                    lane.breaker.failed(reply)
+                    backend.breaker.failed(reply)
                 raise reply
             if not (isinstance(reply, BatchGone) or self._has_adapted(reply, sent, request, target)):
-                self._failed(lane, reply, sent=True, batched=batches is not None)
+                self._failed(backend, reply, sent=True, batched=transport is self._batches)
             return None
         return reply
 
     async def _send(
-        self, request: Request, sent: HttpRequest, lane: Lane, target: Target, batches: Batches | None
+        self, request: Request, sent: HttpRequest, backend: Backend, target: Target, transport: Transport
     ) -> Reply | CallError:
-        dispatcher, budget, breaker = self._dispatcher, self._dispatcher.budget, lane.breaker
+        scope, budget, breaker = self._scope, self._scope.budget, backend.breaker
+        is_live = transport is not self._batches  # A run that stops does not wait for a batch.
+        if self._batches is not None and not is_live:
+            target = self._batches.priced(target)
         reserved = await budget.reserve(request, target) if budget else None
-        live = batches is None  # A run that stops does not wait for a batch.
-        dispatcher.in_flight += live
+        scope.in_flight += is_live
         breaker.in_flight += 1
         breaker.sent += 1
-        number, began_alone = breaker.sent, breaker.in_flight == 1
+        number, began_alone, clock = breaker.sent, breaker.in_flight == 1, breaker.timers.loop.time
         try:
-            self._check_not_halted()
-            exchange = Exchange(
-                self._stages.dialect(target.api),
-                sent,
-                self.journey.with_timeouts(lane, target),
-                self._listener(target),
-                breaker.arming,
-            )
-            error = None
+            self._check_still_wanted()
+            target = self.retries.with_timeouts(backend, target)
+            dialect, settings = self._stages.dialect(target.api), self._call.route.settings
+            reader = ReplyReader(dialect, target, settings, self._listener(target))
+            started, error = clock(), None
             try:
-                reply = await exchange.run(dispatcher.http, self._settings, batches, self._policy.key)
+                await transport.send(self._call, sent, target, backend, reader)
+                reply = reader.reply()
                 self._stages.verify(request, target, reply)
             except RunStopped:
                 raise
             except CallError as failure:
                 error = self._scrubbed(failure)
-            self._attempt = exchange.attempt(breaker.arming.loop.time(), error)
+            usage, price = reader.builder.usage, target.settings.price
+            cost = price.of(usage) if price and usage else None
+            self._attempt = Attempt(target, clock() - started, reader.first_token, usage, cost, error)
             self._was_alone = began_alone and breaker.sent == number
-            dispatcher.ledger.add(self._attempt)
+            scope.usage.add(self._attempt)
             return error or reply
         finally:
-            dispatcher.in_flight -= live
+            scope.in_flight -= is_live
             breaker.in_flight -= 1
             if budget and reserved:
                 budget.settle(reserved, self._attempt)
 
     def _listener(self, target: Target) -> Listener | None:
         """If the reply is to be kept, a fault of its listener is held back until it has been."""
-        listener = self._policy.listen(target) if self._policy.listen else None
-        if listener is None or self._policy.keep is None:
+        listener = self._call.listen(target) if self._call.listen else None
+        if listener is None or self._call.miss is None:
             return listener
 
         async def listen(events: list[StreamEvent]) -> None:
@@ -220,15 +200,16 @@ class Call:
 
         return listen
 
-    def _keep(self, reply: Reply, lane: Lane, target: Target) -> None:
+    def _keep(self, reply: Reply, backend: Backend, target: Target) -> None:
+        """Before the slot passes on, so that a kill loses only calls in flight."""
         fallback = None
-        if passed_over := self.journey.passed_over(lane):
+        if passed_over := self.retries.passed_over(backend):
             first, reason = passed_over
             same_model = first.model == reply.model
             source, to = (first.endpoint.id, reply.endpoint) if same_model else (first.model, reply.model)
             reply.fallback_from, fallback = source, (source, to, reason)
-        if self._policy.keep is not None:
-            self._policy.keep(reply, target)
+        if self._call.miss is not None:
+            self._call.miss.keep(reply, target, self._service.servers.weights_of(target))
         if fallback:
             self._stages.metrics.fell_back(*fallback)
 
@@ -240,14 +221,14 @@ class Call:
         dialect.learn(error, sent, request, target)
         return dialect.build(request, target).body != sent.body
 
-    def _failed(self, lane: Lane, error: CallError, *, sent: bool, batched: bool = False) -> None:
+    def _failed(self, backend: Backend, error: CallError, *, sent: bool, batched: bool = False) -> None:
         if error.code is ErrorCode.ABORTED:
             raise error
-        if not sent and (lane.is_expected or error.code is not ErrorCode.MODEL_NOT_FOUND):
-            self._stages.metrics.refused(lane.model, error)
+        if not sent and (backend.is_expected or error.code is not ErrorCode.MODEL_NOT_FOUND):
+            self._stages.metrics.refused(backend.model, error)
         decision = self._stages.fallback.decide(error)
-        backoff = self.journey.failed(
-            lane,
+        backoff = self.retries.failed(
+            backend,
             self._scrubbed(error),
             decision,
             probe=self._is_probe,
@@ -258,10 +239,14 @@ class Call:
         self._backoff = max(self._backoff, backoff)
 
     def _scrubbed(self, error: CallError) -> CallError:
-        error.message = self._settings.scrub(error.message)
+        error.message = self._call.route.settings.scrub(error.message)
         error.args = (error.code, error.message)
         return error
 
-    def _check_not_halted(self) -> None:
-        if self._dispatcher.is_halted:
+    def _check_still_wanted(self) -> None:
+        if self._scope.is_halted:
             raise CallError(ErrorCode.ABORTED, "the run stopped first")
+        if self._scope.given_up and self._call.miss is not None:
+            lineage = self._call.miss.how.lineage
+            if cause := self._scope.given_up.get((lineage.step, lineage.combination)):
+                raise copy(cause)

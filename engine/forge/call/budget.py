@@ -1,31 +1,30 @@
-"""The ceiling on what one invocation may spend."""
+"""What one invocation may spend, and what it has spent."""
 
 import asyncio
-from collections import deque
+import random
+from collections import defaultdict, deque
 
-from msgspec import Struct
-
-from forge.call.journey import RunStopped
+from forge.core.calls import RunStopped
 from forge.core.chat import Request
-from forge.core.errors import ErrorCode
+from forge.core.errors import CallError, ErrorCode
 from forge.core.servers import Target
+from forge.core.settings import Ceilings
 from forge.core.stages import Attempt
+from forge.core.summary import ModelUse
 
 Amounts = dict[str, float]
 
+_SAMPLE_SIZE = 5000
+
 RAISING_THE_COST = frozenset(("n", "best_of", "max_tokens", "max_completion_tokens", "n_predict", "model"))
-
-
-class Ceilings(Struct, frozen=True):
-    usd: float | None = None
-    tokens: int | None = None
-    calls: int | None = None
 
 
 class Budget:
     """Reserves the most that a send can cost, and settles on what it did cost."""
 
-    def __init__(self, ceilings: Ceilings) -> None:
+    def __init__(self, ceilings: Ceilings, outer: Budget | None = None) -> None:
+        """`outer` is that of the gateway that runs a task, which holds as well."""
+        self._outer = outer
         self._ceilings: Amounts = {
             name: value
             for name in ceilings.__struct_fields__
@@ -36,6 +35,27 @@ class Budget:
         self._waiters: deque[asyncio.Future[None]] = deque()
 
     async def reserve(self, request: Request, target: Target) -> Amounts:
+        if self._outer is None:
+            return await self._reserve(request, target)
+        reserved = await self._outer.reserve(request, target)
+        try:
+            return await self._reserve(request, target)
+        except BaseException:
+            self._outer._close(reserved, dict.fromkeys(reserved, 0))
+            raise
+
+    def _check_bounded(self, request: Request, target: Target) -> None:
+        """A run checks its steps before it starts, so only a gateway's callers are refused here."""
+        if "usd" in self._ceilings or "tokens" in self._ceilings:
+            if request.max_tokens is None:
+                raise _unbounded("the request needs max_tokens")
+            for key in RAISING_THE_COST.intersection(request.extra_body or ()):
+                raise _unbounded(f"the request may not set '{key}'")
+        if "usd" in self._ceilings and target.settings.price is None:
+            raise _unbounded(f"'{target.model}' needs a price in the gateway's file")
+
+    async def _reserve(self, request: Request, target: Target) -> Amounts:
+        self._check_bounded(request, target)
         # Sent JSON can outgrow the request's own text when a dialect spells out the schema or a reminder.
         prompt = request.most_input_tokens() + (len(repr(request.extra_body)) if request.extra_body else 0)
         reply = request.max_tokens or 0
@@ -73,23 +93,37 @@ class Budget:
         while self._waiters:
             if not (waiter := self._waiters.popleft()).done():
                 waiter.set_result(None)
+        if self._outer is not None:
+            self._outer._close(reserved, used)
 
 
-class BudgetWithin(Budget):
-    """A task's own ceilings, inside those of the gateway that runs it."""
+def _unbounded(need: str) -> CallError:
+    return CallError(ErrorCode.INVALID_REQUEST, f"the gateway has a budget, so {need}")
 
-    def __init__(self, ceilings: Ceilings, outer: Budget) -> None:
-        super().__init__(ceilings)
-        self._outer = outer
 
-    async def reserve(self, request: Request, target: Target) -> Amounts:
-        reserved = await self._outer.reserve(request, target)
-        try:
-            return await super().reserve(request, target)
-        except BaseException:
-            self._outer._close(reserved, dict.fromkeys(reserved, 0))
-            raise
+class UsageTotals:
+    """What was sent and spent, by model, whichever metrics stage is in use."""
 
-    def _close(self, reserved: Amounts, used: Amounts) -> None:
-        super()._close(reserved, used)
-        self._outer._close(reserved, used)
+    def __init__(self) -> None:
+        self.models: defaultdict[str, ModelUse] = defaultdict(ModelUse)
+        self.reused = 0
+
+    @property
+    def calls(self) -> int:
+        return sum(model.calls for model in self.models.values())
+
+    def add(self, attempt: Attempt) -> None:
+        model = self.models[attempt.target.model]
+        model.calls += 1
+        if usage := attempt.usage:
+            model.input_tokens += usage.input_tokens
+            model.output_tokens += usage.output_tokens
+            model.cached_tokens += usage.cached_tokens
+        if attempt.cost is not None:
+            model.usd = (model.usd or 0) + attempt.cost
+        if attempt.error is not None:
+            model.failed_calls += 1
+        elif len(model.seconds) < _SAMPLE_SIZE:
+            model.seconds.append(attempt.seconds)
+        elif (place := int(random.random() * (model.calls - model.failed_calls))) < _SAMPLE_SIZE:
+            model.seconds[place] = attempt.seconds

@@ -1,9 +1,9 @@
 """A reply's events as its caller should see them while it streams."""
 
-from forge.call.exchange import Listener
 from forge.call.reasoning import ReasoningSplitter
 from forge.call.transcript import LeakCutter
 from forge.call.trimming import Trimmer
+from forge.core.calls import Listener
 from forge.core.events import (
     BlockEnd,
     BlockStart,

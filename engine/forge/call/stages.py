@@ -6,12 +6,10 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import cache
 from typing import Any
 
-from msgspec import Struct
-
 from forge.core.chat import Reply, Request
 from forge.core.errors import CallError, Problem, SetupError, UsageError
 from forge.core.servers import Http, Target
-from forge.core.settings import Endpoint
+from forge.core.settings import DEFAULT, Endpoint, StageChoice
 from forge.core.stages import (
     Attempt,
     Autoload,
@@ -37,16 +35,6 @@ PROTOCOLS: dict[str, type] = {
     "translation": Dialect,
     "metrics": Metrics,
 }
-DEFAULT = "default"
-
-
-class StageChoice(Struct, frozen=True):
-    uses: str = DEFAULT
-    options: Mapping[str, Any] = {}
-    builtin_options: Mapping[str, Any] = {}
-    """What the built-in keeps when a plugin wraps it."""
-    file: str | None = None
-    line: int | None = None
 
 
 class _Guard:

@@ -5,9 +5,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from forge.call.governor import Governor
+from forge.call.scope import CallScope
 from forge.chat.progress import Progress, as_markdown
 from forge.chat.records import Prompt
+from forge.core.calls import Lineage
 from forge.core.chat import Message
 from forge.core.errors import Problem, UsageError
 from forge.pipeline.config import Config
@@ -49,7 +50,7 @@ class Agent:
         self._settings = replace(config.settings, max_outage=0)
         self.record = Record()
 
-    async def answer(self, governor: Governor, messages: Sequence[Message], progress: Progress) -> str:
+    async def answer(self, host: CallScope, messages: Sequence[Message], progress: Progress) -> str:
         memories = "".join(f"\n\n{each.content}" for each in messages if each.role == "system")
         *earlier, question = (each for each in messages if each.role != "system")
         goal = question.content
@@ -57,10 +58,9 @@ class Agent:
             said = "\n\n".join(f"{each.role}: {each.content}" for each in earlier)
             goal += f"\n\nFor context, the conversation before this request:\n\n{said}"
         names = self._names | {"chat_goal": goal, "chat_memories": memories}
-        lent = governor.lend(self._settings, None)
-        lent.dispatcher.budget = governor.dispatcher.budget
-        with unstored_session(lent, {"chat": progress}, _WORKERS) as session:
-            value = await self._node.run(Context(session, names, 1, self._name, (), self.record))
+        scope = CallScope(host.service, self._settings, host.budget)
+        with unstored_session(scope, {"chat": progress}, _WORKERS) as session:
+            value = await self._node.run(Context(session, names, Lineage(self._name, 1), self.record))
         return as_markdown(value["answer"])
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from msgspec import json
 
-from forge.call.store_file import create_private
 from forge.chat.records import Chat, ChatMessage, Fact, Memory, Prompt
 from forge.core.errors import SetupError, UsageError
 from forge.core.text import one_line
+from forge.store.database import create_private
 
 VERSION = 1
 _TITLE_WIDTH = 60

@@ -1,15 +1,13 @@
 """What the model is shown of the memories and of the chat so far."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 from msgspec.structs import replace
 
-from forge.call.governor import Governor
+from forge.call.scope import CallScope
 from forge.chat.records import ChatMessage, Memory
 from forge.core.chat import Message, Request
 from forge.core.errors import CallError, ErrorCode
-from forge.core.servers import Target
 from forge.core.settings import Route
 
 MOST_MESSAGES = 20
@@ -48,27 +46,25 @@ def with_history(request: Request, history: Sequence[list[Message]]) -> Request:
 
 
 async def fitting(
-    history: list[list[Message]], request: Request, route: Route, governor: Governor
+    history: list[list[Message]], request: Request, route: Route, scope: CallScope
 ) -> list[list[Message]]:
     """The newest exchanges that leave room for a reply, as the pre-flight stage counts."""
-    target = await _first_target(route, governor) if history else None
-    if target is None:
+    if not history:
         return history
+    try:
+        target = await scope.first_target(route)
+    except CallError:
+        return history  # The call itself reports it.
     served = target.info and (target.info.window or target.info.max_window)
     if not (windows := [each for each in (target.settings.context_window, served) if each]):
         return history
     room = min(windows) - (request.max_tokens or min(min(windows) // 4, _TOKENS_FOR_REPLY))
     while history:
         whole = with_history(request, history)
-        if whole.most_input_tokens() <= room or await governor.stages.preflight.count(whole, target) <= room:
+        if (
+            whole.most_input_tokens() <= room
+            or await scope.service.stages.preflight.count(whole, target) <= room
+        ):
             break
         history = history[1:]
     return history
-
-
-async def _first_target(route: Route, governor: Governor) -> Target | None:
-    for lane in (lane for pool in governor.itinerary(route).pools for lane in pool):
-        if lane.breaker.opened_at is None:
-            with suppress(CallError):  # The call itself reports it.
-                return lane.target(*await governor.dispatcher.servers.reach(lane.endpoint))
-    return None

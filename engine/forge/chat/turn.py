@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from forge.api.chatting import ChatOptions, chat_request
-from forge.call.exchange import Listener
-from forge.call.governor import Governor
+from forge.call.scope import CallScope
 from forge.call.verify import fault_in
 from forge.chat.agent import Agent
 from forge.chat.archive import Archive
@@ -15,6 +14,7 @@ from forge.chat.events import ChatEvent, Done, Emit, Failed, Reasoning, Started,
 from forge.chat.history import exchanges, fitting, memory_prompt, with_history
 from forge.chat.progress import Progress
 from forge.chat.records import Failure, Prompt, Spent
+from forge.core.calls import Listener
 from forge.core.chat import Message, Reply
 from forge.core.errors import CallError, ErrorCode, ForgeError, SetupError
 from forge.core.events import ReasoningDelta, StreamEvent, TextDelta
@@ -39,9 +39,9 @@ def _picks(config: Config, prompt: Prompt) -> ChatOptions:
 
 
 class Turn:
-    def __init__(self, config: Config, governor: Governor, chat: int, prompt: Prompt, emit: Emit) -> None:
+    def __init__(self, config: Config, scope: CallScope, chat: int, prompt: Prompt, emit: Emit) -> None:
         """Keeps the question. Raises UsageError, and keeps nothing, if it cannot be asked."""
-        self._config, self._governor, self._emit = config, governor, emit
+        self._config, self._scope, self._emit = config, scope, emit
         self._archive = Archive(config.store_folder)
         options = _picks(config, prompt)
         if memories := memory_prompt(self._archive.memories()):
@@ -57,7 +57,7 @@ class Turn:
     async def run(self) -> None:
         """Cancel it to stop the reply. However it ends, what has come is kept and Done is emitted."""
         try:
-            history = await fitting(self._history, self._request, self._route, self._governor)
+            history = await fitting(self._history, self._request, self._route, self._scope)
             await (self._delegate(self._agent, history) if self._agent else self._ask(history))
         except CallError as error:
             self._fail(error.code.value, error.message)
@@ -77,7 +77,7 @@ class Turn:
         while True:
             try:
                 request = with_history(self._request, history)
-                reply = await self._governor.relay(request, self._route, self._hear)
+                reply = await self._scope.live(request, self._route, self._hear)
                 break
             except CallError as error:
                 # Some servers tell their window only by refusing.
@@ -110,7 +110,7 @@ class Turn:
     async def _delegate(self, agent: Agent, history: list[list[Message]]) -> None:
         messages, progress = with_history(self._request, history).messages, Progress(self.reply, self._tell)
         try:
-            self.reply.content = await agent.answer(self._governor, messages, progress)
+            self.reply.content = await agent.answer(self._scope, messages, progress)
             self._emit(Text(self.reply.content))
             self.reply.status = "complete"
         finally:

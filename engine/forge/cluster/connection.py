@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 from forge.core.errors import Problem, UsageError
 from forge.core.extras import missing_extra
-from forge.runs.runner import Runner
+from forge.runs.scheduler import Scheduler
 
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 """Whatever its name says, this is what keeps Ray on 127.0.0.1 on every platform. It is read on import."""
@@ -22,7 +22,7 @@ _HINT = "Give local, auto, or the head node's HOST:PORT, and run forge on a node
 
 
 @contextmanager
-def connected(address: str) -> Iterator[type[Runner]]:
+def connected(address: str) -> Iterator[Scheduler]:
     if find_spec("ray") is None:
         if sys.version_info >= (3, 15):
             hint = "Ray has no build for this Python yet. Install forge and its 'ray' extra with Python 3.14."
@@ -39,7 +39,7 @@ def connected(address: str) -> Iterator[type[Runner]]:
         import ray
         from ray.exceptions import RayError
 
-        from forge.cluster.driver import ClusterRunner
+        from forge.cluster.scheduler import RayScheduler
 
         stack.callback(ray.shutdown)
         on_terminate = signal.getsignal(signal.SIGTERM)
@@ -50,7 +50,7 @@ def connected(address: str) -> Iterator[type[Runner]]:
             raise UsageError(Problem(f"--ray {address}: {error}", hint=_HINT)) from None
         if signal.getsignal(signal.SIGTERM) is not on_terminate:
             signal.signal(signal.SIGTERM, on_terminate)
-        yield ClusterRunner
+        yield RayScheduler()
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from forge.pipeline.load import compile_pipeline
 from forge.pipeline.names import Binding
 from forge.plugins import Plugins
 from forge.runs.job import Job
-from forge.runs.row import Graph
+from forge.runs.row import Graph, graphs_of
 
 _FOR_THE_DRIVER = ("endpoints", "models", "stages", "input", "output")
 
@@ -65,7 +65,7 @@ class Parcel(Struct, frozen=True):
         document.raise_problems()
         for (index, name), needs in self.needs.items():
             pipeline.variants[index].steps[name].node.needs = needs
-        return [Graph(pipeline, variant, self.binding) for variant in pipeline.variants]
+        return graphs_of(pipeline, self.binding)
 
 
 def _rootless(path: Path) -> Path:

@@ -10,18 +10,20 @@ import ray
 from msgspec import Struct
 
 from forge.cluster.post import Mailbox
-from forge.cluster.remote import Driver, RemoteSession
+from forge.cluster.remote import RemoteCaller
 from forge.core.errors import CallError, ForgeError
 from forge.core.formats import Row
-from forge.runs.row import Graph, RowRun, Task
+from forge.runs.row import Graph, RowRun, WorkItem
 from forge.runs.scratch import scratch_folder
+from forge.steps.context import Session
 from forge.steps.crew import share
 
 _SECONDS_TO_USE_LAST_REPLIES = 0.2
+_WORKERS = 1024
 
 
 class Item(Struct):
-    """A task, with its graph's index in place of the graph."""
+    """A WorkItem, with its graph's index in place of the graph."""
 
     place: int
     number: int
@@ -53,7 +55,7 @@ def run_block(office: Any, parcel: list[Any], block: int, items: list[Item]) -> 
         graphs = _bench().graphs(parcel[0])
     except ForgeError as error:
         return str(error)
-    tasks = [Task(each.place, each.number, each.row, graphs[each.variant], each.marks) for each in items]
+    tasks = [WorkItem(each.place, each.number, each.row, graphs[each.variant], each.marks) for each in items]
     _bench().loop.run(_Attempt(Mailbox(office, secrets.token_hex(8)), block).run(tasks))
     return None
 
@@ -62,18 +64,18 @@ class _Attempt:
     def __init__(self, mailbox: Mailbox, block: int) -> None:
         self._block = block
         self._mailbox = mailbox
-        self._driver = Driver(mailbox)
-        self._session = RemoteSession(self._driver)
+        self._driver = RemoteCaller(mailbox)
+        self._session = Session(self._driver, self._driver, {}, _WORKERS)
         self._running: dict[int, RowRun] = {}
         self._halted = asyncio.Event()
 
-    async def run(self, tasks: list[Task]) -> None:
+    async def run(self, tasks: list[WorkItem]) -> None:
         async with asyncio.TaskGroup() as group:
             post = [group.create_task(self._mailbox.deliver())]
             post.append(group.create_task(self._mailbox.receive(self._handle)))
             wanted, is_observed = await self._driver.call("begin", self._block)
             if is_observed:
-                self._session.forward_events()
+                self._session.observers["on the driver"] = self._driver.forward
             left = (task for task in tasks if task.place in wanted)
             rows = group.create_task(share(left, self._run_row, self._session.window))
             halted = group.create_task(self._halted.wait())
@@ -88,7 +90,7 @@ class _Attempt:
             for task in (*post, halted):
                 task.cancel()
 
-    async def _run_row(self, task: Task) -> None:
+    async def _run_row(self, task: WorkItem) -> None:
         if self._session.stopped_by is None:
             run = self._running[task.place] = RowRun(task, self._session)
             await run.run()

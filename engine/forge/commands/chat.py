@@ -26,13 +26,13 @@ def chat(
     from forge.serve.host import Host
 
     host, opened = Host(pipeline, registry), AsyncExitStack()
-    config, governor = host.config, host.governor
+    config = host.config
     if not config.settings.endpoints:
         read_config(pipeline, registry).document.raise_problems()  # It says how to name one.
     with closing(Portal()) as portal:
         try:
-            portal.wait(opened.enter_async_context(governor))
-            all_answered = talk(Desk(config, governor, portal, model, preset, agent))
+            portal.wait(opened.enter_async_context(host.service))
+            all_answered = talk(Desk(config, host.calls, portal, model, preset, agent))
         finally:
             portal.wait(opened.aclose())
     if not all_answered:

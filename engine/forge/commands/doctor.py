@@ -12,7 +12,7 @@ from forge.core.loop import run_loop
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from forge.pipeline.checkup import Finding
+    from forge.commands.checkup import Finding
 
 _MOST_OTHER_MODELS = 20
 
@@ -23,8 +23,8 @@ _MOST_OTHER_MODELS = 20
 @log_option
 def doctor(pipeline: Path | None, registry: Path | None) -> None:
     """Show each endpoint's health and models, and what to fix. Calls no model."""
+    from forge.commands.checkup import check_up
     from forge.core.text import counted, one_line
-    from forge.pipeline.checkup import check_up
     from forge.pipeline.config import read_config
 
     config = read_config(pipeline, registry)

@@ -57,20 +57,20 @@ class Progress:
         before = self._work_done()
         await asyncio.sleep(_TICK_SECONDS)
         self._is_still = self._work_done() == before
-        session = self._execution.session
-        if session is not None and not session.governor.dispatcher.ledger.calls:
+        scope = self._execution.scope
+        if scope is not None and not scope.usage.calls:
             # Rows from the store, and a model's download, say nothing of how long the rest will take.
             self._reused_rows = self._execution.tally.done
-            if not session.governor.dispatcher.in_flight:
+            if not scope.in_flight:
                 self._started = time.monotonic()
 
     def _work_done(self) -> int:
-        session = self._execution.session
-        models = session.governor.dispatcher.ledger.models.values() if session else ()
+        scope = self._execution.scope
+        models = scope.usage.models.values() if scope else ()
         return self._execution.tally.done + sum(use.calls - use.failed_calls for use in models)
 
     def _figures(self) -> str:
-        tally, size, session = self._execution.tally, self._execution.job.size, self._execution.session
+        tally, size, scope = self._execution.tally, self._execution.job.size, self._execution.scope
         parts = [f"{tally.done:,}/{size:,} rows"]
         if hold_up := self._hold_up():
             # The pace so far says nothing of when the wait will end.
@@ -79,24 +79,23 @@ class Progress:
             parts.append(f"{rate:,.1f}/s" if rate >= 1 else f"{rate * 60:.1f}/min")
             parts.append(f"{timedelta(seconds=round((size - tally.done) / rate))} left")
         parts.append(f"{tally.failed:,} failed")
-        if session is not None:
-            parts.append(f"{session.governor.dispatcher.in_flight} in flight")
+        if scope is not None:
+            parts.append(f"{scope.in_flight} in flight")
         return ", ".join(parts)
 
     def _hold_up(self) -> str | None:
         """What the run waits for, if it stood still for a tick: the gap between two calls is no wait."""
-        if (session := self._execution.session) is None or not self._is_still:
+        if (scope := self._execution.scope) is None or not self._is_still:
             return None
-        dispatcher = session.governor.dispatcher
-        if dispatcher.in_flight:
+        if scope.in_flight:
             return None
-        if dispatcher.batches and (batches := dispatcher.batches.waiting_for()):
+        if scope.batches and (batches := scope.batches.waiting_for()):
             return printable(batches)
         down = [
             endpoint.id
-            for endpoint in session.governor.settings.endpoints
-            if any(breaker.in_outage for breaker in dispatcher.breakers.of(endpoint).values())
+            for endpoint in scope.settings.endpoints
+            if any(breaker.in_outage for breaker in scope.service.breakers.of(endpoint).values())
         ]
         if down:
             return f"{printable(', '.join(down))} to recover"
-        return "a rate limit or a model load" if dispatcher.waiting else None
+        return "a rate limit or a model load" if scope.live_transport.waiting else None

@@ -17,7 +17,7 @@ from forge.core.loop import run_loop
 if TYPE_CHECKING:
     from forge.core.summary import Summary
     from forge.runs.execution import Execution
-    from forge.runs.runner import Runner
+    from forge.runs.scheduler import Scheduler
     from forge.runs.shards import Shard
 
 
@@ -48,13 +48,13 @@ def run(fresh: bool, batch: bool, ray: str | None, metrics_port: int | None, **o
         shard = _shard(options.pop("shard"), options.pop("own_limits"))
         with (
             open_job_for(Destinations(**files), JobOptions(**options, shard=shard)) as (job, to),
-            _runner(ray) as runner,
+            _scheduler(ray) as scheduler,
         ):
             echo = (
                 None if to.output else Fitter(job, to).before(row_printer(stdout, is_sealed=bool(job.share)))
             )
             execution = Execution(
-                job, to, fresh=fresh, batch=batch, metrics_port=metrics_port, echo=echo, runner=runner
+                job, to, fresh=fresh, batch=batch, metrics_port=metrics_port, echo=echo, scheduler=scheduler
             )
             summary = run_loop(
                 _watched(execution, streams, rows_go_to_terminal=not to.output and stdout.isatty())
@@ -63,11 +63,11 @@ def run(fresh: bool, batch: bool, ray: str | None, metrics_port: int | None, **o
     conclude(summary)
 
 
-def _runner(ray: str | None) -> AbstractContextManager[type[Runner]]:
-    from forge.runs.runner import Runner
+def _scheduler(ray: str | None) -> AbstractContextManager[Scheduler]:
+    from forge.runs.scheduler import LocalScheduler
 
     if ray is None:
-        return nullcontext(Runner)
+        return nullcontext(LocalScheduler())
     from forge.cluster.connection import connected
 
     return connected(ray)

@@ -26,7 +26,7 @@ def info(pipeline: Path) -> None:
     config = read_config(pipeline, needs_endpoints=False)
     config.document.raise_problems()
     with existing_store(config) as opened:
-        say(info_lines(opened) if opened.path.exists() else [f"Nothing is stored in {opened.path}"], config)
+        say(info_lines(opened), config)
 
 
 @store.command()
@@ -43,7 +43,7 @@ def show(row: int, run_code: bool, **options: Any) -> None:
         if row > job.intake.count:
             raise UsageError(f"there is no row {row}: the input has {counted(job.intake.count, 'row')}")
         transcript = Transcript(job, opened, runs_code=run_code)
-        run_loop(transcript.replay(row))
+        run_loop(transcript.replay.run(transcript, row))
         say(transcript.lines, job.pipeline.config)
 
 
@@ -62,9 +62,9 @@ def prune(
     """Drop replies and give their space back. With both conditions, a reply must meet both."""
     from forge.pipeline.config import read_config
     from forge.replay import upkeep
-    from forge.replay.replay import Replay
     from forge.runs.history import drop_copied_rows
     from forge.runs.job import JobOptions, open_job
+    from forge.store.prune import hold_alone
 
     if not unused and older_than is None:
         raise UsageError("say what to drop: --unused, --older-than DAYS, or both")
@@ -74,11 +74,13 @@ def prune(
     config.document.raise_problems()
     with existing_store(config) as opened:
         if not dry_run:
-            upkeep.hold_alone(opened)
-        keep: set[tuple[bytes, str]] = set()
+            hold_alone(opened)
+        keep: set[int] = set()
         if unused:
             with open_job(JobOptions(**options)) as job:
-                keep = run_loop(upkeep.replies_in_use(Replay(job, opened, runs_code=run_code)))
-        say(upkeep.prune(opened, keep, older_than, all_pipelines=all_pipelines, dry_run=dry_run), config)
+                keep = run_loop(upkeep.replies_in_use(job, opened, runs_code=run_code))
+        say(
+            upkeep.prune_lines(opened, keep, older_than, all_pipelines=all_pipelines, dry_run=dry_run), config
+        )
         if not dry_run:
             drop_copied_rows(config.store_folder, None if all_pipelines else config.path)

@@ -131,6 +131,8 @@ class Reply(Struct, omit_defaults=True):
     """It came from the store, where an earlier run left it."""
     untrimmed: str | None = None
     """`text` with the white space that the model put round it, if any. Later turns are sent this."""
+    is_worded: bool = False
+    """The dialect asked in words for something that the server has no setting for, such as a schema."""
 
     @property
     def reasoning(self) -> str:

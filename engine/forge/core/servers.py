@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
+from forge.core.chat import Message
 from forge.core.settings import Endpoint, ModelSettings
 
 
@@ -67,6 +68,8 @@ class HttpRequest(Struct, frozen=True):
     headers: Mapping[str, str]
     body: dict[str, Any]
     streamed: bool
+    messages: tuple[Message, ...] = ()
+    """As the model sees them, if the dialect may add words. Token counts and `forge plan` use them."""
 
 
 class HttpResponse(Struct, frozen=True):

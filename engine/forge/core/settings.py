@@ -1,16 +1,20 @@
 """Endpoints and models: the snapshot of settings that each call reads."""
 
 import ipaddress
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from forge.core.chat import Usage
 from forge.core.scrubbing import scrubbed
 
 JsonMode = Literal["schema", "object", "none"]
+DEFAULT = "default"
+"""The name of each built-in stage."""
 
 
 class Timeouts(Struct, frozen=True):
@@ -96,9 +100,8 @@ class Price(Struct, frozen=True):
 
     def of(self, usage: Usage) -> float:
         """The cost of one call. A sum of several calls' usage would reach a tier that none of them did."""
-        for above, tier in reversed(self.tiers):
-            if usage.input_tokens > above:
-                return tier.of(usage)
+        if self.tiers:
+            return self.tier(usage.input_tokens).of(usage)
         plain = max(0, usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens)
         return (
             plain * self.input
@@ -106,6 +109,11 @@ class Price(Struct, frozen=True):
             + usage.cache_write_tokens * self.cache_write
             + usage.output_tokens * self.output
         ) / 1e6
+
+    def tier(self, input_tokens: int) -> Price:
+        """The price of a call of that size, with no tiers."""
+        reached = (tier for above, tier in reversed(self.tiers) if input_tokens > above)
+        return next(reached, replace(self, tiers=()))
 
     def most(self, input_tokens: int, output_tokens: int) -> float:
         """The most that a call of up to this size can cost."""
@@ -150,6 +158,23 @@ class Settings(Struct, frozen=True):
 
     def scrub(self, text: str) -> str:
         return scrubbed(text, self.secrets)
+
+
+class Ceilings(Struct, frozen=True):
+    """A pipeline's `budget`."""
+
+    usd: float | None = None
+    tokens: int | None = None
+    calls: int | None = None
+
+
+class StageChoice(Struct, frozen=True):
+    uses: str = DEFAULT
+    options: Mapping[str, Any] = {}
+    builtin_options: Mapping[str, Any] = {}
+    """What the built-in keeps when a plugin wraps it."""
+    file: str | None = None
+    line: int | None = None
 
 
 class Route(Struct, frozen=True, cache_hash=True):

@@ -129,6 +129,15 @@ class Cause(Struct):
     rows: int = 0
 
 
+class ToolErrors(Struct):
+    """The rows in which a model got an error in place of a tool's result, and the first of them."""
+
+    step: str
+    first_row: int
+    message: str
+    rows: int = 0
+
+
 class ModelUse(Struct):
     """What this invocation sent to one model."""
 
@@ -174,6 +183,7 @@ class Summary(Struct):
     output: str | None = None
     baseline: Overlap | None = None
     shard: ShardNote | None = None
+    tool_errors: ToolErrors | None = None
 
     @property
     def rows(self) -> int:

@@ -5,12 +5,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from forge.call.budget import Ceilings
-from forge.call.governor import Governor
-from forge.call.stages import DEFAULT, StageChoice
 from forge.core.errors import Problem, UsageError, suggest
 from forge.core.scrubbing import keep_secret
-from forge.core.settings import Endpoint, Settings
+from forge.core.settings import DEFAULT, Endpoint, Settings, StageChoice
 from forge.core.yaml12 import KeyPath, load_yaml
 from forge.pipeline.document import Document, read_text
 from forge.pipeline.endpoints import endpoint_from, model_from, secrets_of
@@ -64,12 +61,6 @@ class Config(Struct):
             options = shared | keys.get("with", {})
             choices[stage] = StageChoice(keys.get("uses", DEFAULT), options, shared, self.document.name, line)
         return choices
-
-    def governor(self, ceilings: Ceilings | None = None, host: Governor | None = None) -> Governor:
-        """A file with no endpoints or stages of its own shares its host's limits and connections."""
-        if host is not None and self.document.data.keys().isdisjoint(("endpoints", "stages")):
-            return host.lend(self.settings, ceilings)
-        return Governor(self.settings, self.stages, self.plugins, ceilings)
 
 
 def read_config(

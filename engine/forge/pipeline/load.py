@@ -8,9 +8,9 @@ from typing import Any
 from msgspec import convert
 from msgspec.structs import replace
 
-from forge.call.budget import Ceilings
 from forge.core import limits
 from forge.core.errors import Problem, UsageError, suggest
+from forge.core.settings import Ceilings
 from forge.core.yaml12 import KeyPath, load_yaml
 from forge.pipeline.config import Config
 from forge.pipeline.document import dotted

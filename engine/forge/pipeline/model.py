@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from forge.call.budget import Ceilings
+from forge.core.settings import Ceilings
 from forge.pipeline.config import Config
 from forge.pipeline.scope import Use
 from forge.pipeline.steps import CompiledStep

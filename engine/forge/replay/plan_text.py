@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from forge.call.lanes import Pools
+from forge.call.routing import Pools
 from forge.core.chat import Usage
 from forge.core.text import counted
 from forge.replay.guesses import LIST_LENGTH
@@ -44,16 +44,16 @@ def _step(planner: Planner, name: str) -> Iterator[str]:
     if node.samples:
         yield f"  samples: {', '.join(dict.fromkeys(str(each.node.samples) for each in variants))}"
     for route in dict.fromkeys(route for each in variants for _, routes in each.askers for route in routes):
-        itinerary = planner.itinerary(route)
-        yield f"  route: {_chain(itinerary.pools)}"
-        for model, pools in itinerary.overflow.items():
+        resolved = planner.replay.resolve(route)
+        yield f"  route: {_chain(resolved.pools)}"
+        for model, pools in resolved.overflow.items():
             if pools:
                 yield f"    if too long for {model}: {_chain(pools)}"
 
 
 def _chain(pools: Pools) -> str:
     return ", then ".join(
-        " or ".join(f"{lane.model} on {lane.endpoint.id}" for lane in pool) for pool in pools
+        " or ".join(f"{backend.model} on {backend.endpoint.id}" for backend in pool) for pool in pools
     )
 
 
@@ -65,12 +65,11 @@ def _figures(planner: Planner, plans: dict[str, StepPlan]) -> Iterator[str]:
         calls = tokens_in = tokens_out = 0
         usd, has_unpriced = 0.0, False
         for plan in (plans[name] for name in names):
-            for model, spending in plan.models.items():
+            for (_, price), spending in plan.models.items():
                 usage = Usage(spending.input_tokens, spending.calls * plan.reply_tokens)
                 calls += spending.calls
                 tokens_in += usage.input_tokens
                 tokens_out += usage.output_tokens
-                price = planner.settings.model(model).price
                 usd += price.of(usage) if price else 0
                 has_unpriced |= price is None
         is_partial = any(name in planner.cut_short for name in names)
@@ -97,8 +96,8 @@ def _figures(planner: Planner, plans: dict[str, StepPlan]) -> Iterator[str]:
 def _caveats(planner: Planner, plans: dict[str, StepPlan]) -> Iterator[str]:
     steps = planner.job.pipeline.variants[0].steps
     for name, plan in plans.items():
-        if name in planner.left_out:
-            yield f"{name}: a {planner.left_out[name]} step is run only with --run-code."
+        if name in planner.replay.left_out:
+            yield f"{name}: a {planner.replay.left_out[name]} step is run only with --run-code."
         elif name in planner.cut_short and steps[name].askers:
             rows = counted(planner.cut_short[name], "row")
             yield f"{name}: a lower bound. {rows} could not be followed to its end."
@@ -110,8 +109,8 @@ def _caveats(planner: Planner, plans: dict[str, StepPlan]) -> Iterator[str]:
             yield f"{name}: a reply is taken to be {counted(plan.reply_tokens, 'token')}, {basis}."
     if any(plan.estimated_calls for plan in plans.values()):
         yield f"A `when` on such an answer is taken to hold, and a list in it to have {LIST_LENGTH} items."
-    models = sorted({model for plan in plans.values() for model in plan.models})
-    if unpriced := [model for model in models if planner.settings.model(model).price is None]:
+    models = {each for plan in plans.values() for each in plan.models}
+    if unpriced := sorted(model for model, price in models if price is None):
         yield f"The cost leaves out {', '.join(unpriced)}: no price is set."
     for endpoint, error in planner.targets.unreached.items():
         yield f"{endpoint} gave no listing:\n{error}"

@@ -3,27 +3,28 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
 from msgspec import Struct
 
-from forge.call.exchange import Listener
-from forge.call.lanes import Itinerary
-from forge.call.recall import Recall
-from forge.call.store import Store
+from forge.call.caller import CacheMiss
+from forge.call.routing import ResolvedRoute
+from forge.core.calls import AskOptions, Lineage
 from forge.core.chat import Reply, Request
 from forge.core.errors import CallError, ErrorCode
-from forge.core.settings import Route
+from forge.core.settings import Price, Route
 from forge.core.steps import Names
 from forge.replay.guesses import Waived, WaivedSchema, made_up
-from forge.replay.replay import Replay, Unknown, step_of
+from forge.replay.replay import Replay, Unknown
 from forge.replay.sizing import Targets, TokenCounter
 from forge.runs.job import Job
-from forge.runs.row import RowRun, Task
+from forge.runs.row import RowRun, WorkItem
 from forge.steps.answers import AnswerSchema
 from forge.steps.context import Context
 from forge.steps.node import Node
+from forge.store.replies import Store
 from forge.templating.compiler import Expression
 
 ASSUMED_REPLY_TOKENS = 256
@@ -53,7 +54,7 @@ class Failures(Struct):
 
 class StepPlan(Struct):
     counter: TokenCounter
-    models: dict[str, Spending] = {}
+    models: dict[tuple[str, Price | None], Spending] = {}
     estimated_calls: int = 0
     """Those of the calls that follow from a made-up answer."""
     stored: int = 0
@@ -76,23 +77,25 @@ class StepPlan(Struct):
         return self.max_tokens or ASSUMED_REPLY_TOKENS
 
 
-class Planner(Replay):
+class Planner:
     """Where a reply is not stored, it counts a call and goes on with a made-up answer."""
 
-    def __init__(self, job: Job, store: Store, *, runs_code: bool) -> None:
-        super().__init__(job, store, runs_code=runs_code)
-        self.recall.checks_weights = True
-        self.targets = Targets(self)
-        self.steps: dict[str, StepPlan] = defaultdict(lambda: StepPlan(TokenCounter(self)))
+    def __init__(self, job: Job, store: Store, *, runs_code: bool, batch: bool) -> None:
+        self.job = job
+        self.replay = Replay(job, store, runs_code=runs_code, guess=self._guess)
+        service = self.replay.scope.service
+        self.targets = Targets(service)
+        self._batch = batch
+        self.steps: dict[str, StepPlan] = defaultdict(lambda: StepPlan(TokenCounter(service)))
         self.cut_short: dict[str, int] = defaultdict(int)
         """How many rows could not be followed through each step."""
         self._planned: set[tuple[bytes, str]] = set()
         self._one_call_at_a_time = asyncio.Lock()
         self._row = 0
         self._guessed_steps: set[str] = set()
-        self._guessed_talks: dict[int, Any] = {}
+        self._guessed_talks: dict[int, Lineage] = {}
         self._ended: set[str] = set()
-        self._asking: tuple[str, bool]
+        self._is_estimate = False
         self._has_just_guessed = False
         self._waive_conditions()
 
@@ -114,8 +117,8 @@ class Planner(Replay):
                 if asker.schema is not None:
                     asker.schema = partial(waived_schema, asker.schema)
 
-    async def run_row(self, task: Task, run: RowRun) -> None:
-        self._row, self._guessed_steps, self._guessed_talks, self._ended = task.number, set(), {}, set()
+    async def run_row(self, item: WorkItem, run: RowRun) -> None:
+        self._row, self._guessed_steps, self._guessed_talks, self._ended = item.number, set(), {}, set()
         await run.run()
 
     async def run_step(self, node: Node, context: Context) -> Any:
@@ -123,7 +126,7 @@ class Planner(Replay):
         if follows_a_guess := not self._guessed_steps.isdisjoint(node.needs):
             self._guessed_steps.add(node.name)
         try:
-            return await super().run_step(node, context)
+            return await node.run(context)
         except CallError as error:
             may_be_the_guess = node.name in self._guessed_steps and error.code not in _REFUSALS
             if may_be_the_guess or isinstance(error, Unknown):
@@ -147,42 +150,43 @@ class Planner(Replay):
                 if name in node.needs:
                     self._cut_short(node.name)
 
-    async def ask(self, request: Request, route: Route, recall: Recall, identity: Any, **how: Any) -> Reply:
-        name = step_of(identity)
+    async def ask(self, request: Request, route: Route, how: AskOptions) -> Reply:
+        name = how.lineage.step
         plan = self.steps[name]
         needs = self.job.pipeline.variants[0].steps[name].node.needs
-        is_estimate = id(identity) in self._guessed_talks or not self._guessed_steps.isdisjoint(needs)
+        is_estimate = id(how.lineage) in self._guessed_talks or not self._guessed_steps.isdisjoint(needs)
         if plan.first_request is None and not is_estimate:
             plan.first_request = self._row, request
+            with suppress(CallError):  # Reported if the reply is not stored.
+                plan.first_request = (
+                    self._row,
+                    (await self.targets.choose(request, self.replay.resolve(route)))[1],
+                )
         async with self._one_call_at_a_time:
-            self._asking = name, is_estimate
-            reply = await super().ask(request, route, recall, identity, **how)
+            self._is_estimate = is_estimate
+            reply = await self.replay.caller.ask(request, route, how)
         self._has_just_guessed = not reply.reused
         if not reply.reused:
             self._guessed_steps.add(name)
-            self._guessed_talks[id(identity)] = identity
+            self._guessed_talks[id(how.lineage)] = how.lineage
         return reply
 
-    async def buy(
-        self,
-        request: Request,
-        itinerary: Itinerary,
-        recall: Recall,
-        key: bytes,
-        listener: Listener | None,
-        row: int | None,
-    ) -> Reply:
-        name, is_estimate = self._asking
+    async def _guess(self, request: Request, route: ResolvedRoute, miss: CacheMiss) -> Reply:
+        name, key = miss.how.lineage.step, miss.lookup.own_key()
         plan = self.steps[name]
         if request.max_tokens:
             plan.max_tokens = max(plan.max_tokens or 0, request.max_tokens)
-        if (key, itinerary.first_model) not in self._planned:
-            target = await self.targets.choose(request, itinerary)
-            self._planned.add((key, itinerary.first_model))
-            spending = plan.models.setdefault(target.model, Spending())
+        if (key, route.first_model) not in self._planned:
+            target, sent = await self.targets.choose(request, route)
+            self._planned.add((key, route.first_model))
+            tokens = await plan.counter.count(sent, self.targets.offline(target))
+            price = target.settings.price and target.settings.price.tier(tokens)
+            if price and self._batch:
+                price = await self.targets.batch_price(target, price)
+            spending = plan.models.setdefault((target.model, price), Spending())
             spending.calls += 1
-            spending.input_tokens += await plan.counter.count(request, target)
-            plan.estimated_calls += is_estimate
+            spending.input_tokens += tokens
+            plan.estimated_calls += self._is_estimate
         tokens = min(plan.reply_tokens, _MOST_MADE_UP_TOKENS)
         # A plugin's step may give up on some choices, and its first is the likeliest to let it go on.
         varied = self.job.pipeline.variants[0].steps[name].kind == "prompt"

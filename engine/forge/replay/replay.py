@@ -2,25 +2,29 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import closing
-from typing import Any
+from contextlib import ExitStack, closing
+from functools import cache
+from typing import Any, Protocol
 
-from msgspec import json
-from msgspec.structs import astuple
-
-from forge.call.exchange import Listener
-from forge.call.governor import Governor
-from forge.call.lanes import Itinerary
-from forge.call.recall import TOOL, Recall
-from forge.call.store import Store, Stored
+from forge.call.cache import ReplyCache
+from forge.call.caller import CacheMiss, StoredCaller
+from forge.call.routing import ResolvedRoute
+from forge.call.scope import CallScope
+from forge.call.service import ModelService
+from forge.core.calls import AskOptions, Work
 from forge.core.chat import Message, Reply, Request
 from forge.core.errors import CallError, ErrorCode
+from forge.core.settings import Route
 from forge.runs.job import Job
-from forge.runs.row import Graph, RowRun, Task
+from forge.runs.row import RowRun, WorkItem
+from forge.runs.sessions import LocalControl
 from forge.steps.context import Context, Session
 from forge.steps.node import Node
+from forge.store.replies import RunKind, Store, StoredReply
 
 _ROWS_BETWEEN_YIELDS = 256
+
+Fetch = Callable[[Request, ResolvedRoute, CacheMiss], Awaitable[Reply]]
 
 
 class Unknown(CallError):
@@ -31,93 +35,82 @@ def unknown(message: str) -> Unknown:
     return Unknown(ErrorCode.ABORTED, message)  # With any other code, `min_ok` would go on without it.
 
 
-class ReadOnlyRecall(Recall):
-    checks_weights = False
-    """Whether servers are asked what weights they have, which may retire a reply."""
-    on_use: Callable[[Stored], object] = bool
+class Follower(Protocol):
+    """Is handed each row, step and call of a replay, and carries them out."""
 
-    async def still_holds(self, stored: Stored, reply: Reply, itinerary: Itinerary) -> bool:
-        if self.checks_weights and not await super().still_holds(stored, reply, itinerary):
-            return False
-        self.on_use(stored)
-        return True
+    async def run_row(self, item: WorkItem, run: RowRun) -> None: ...
 
-    async def tool_result(self, key: bytes, run: Callable[[], Awaitable[Message]], *, fresh: bool) -> Message:
-        for stored in () if fresh else self.store.get(key):
-            if stored.model == TOOL:
-                self.on_use(stored)
-                return json.decode(stored.reply, type=Message)
-        raise unknown("a tool's result is not stored")
+    async def run_step(self, node: Node, context: Context) -> Any: ...
+
+    async def ask(self, request: Request, route: Route, how: AskOptions) -> Reply: ...
 
 
-class Replay(Governor):
-    """A governor that buys nothing. Subclasses watch `run_step` and `ask`, or make up what `buy` gives.
+class Replay:
+    """A Caller that buys nothing. It changes the job's steps, so the job cannot be run afterwards."""
 
-    It changes the job's steps, so the job cannot be run afterwards.
-    """
-
-    def __init__(self, job: Job, store: Store, *, runs_code: bool) -> None:
+    def __init__(
+        self,
+        job: Job,
+        store: Store,
+        *,
+        runs_code: bool,
+        guess: Fetch | None = None,
+        on_use: Callable[[StoredReply], object] | None = None,
+    ) -> None:
+        """With `guess`, which stands in for a missing reply, servers are asked what weights they have."""
         config = job.pipeline.config
-        super().__init__(config.settings, config.stages, config.plugins)
         self.job = job
-        self.recall = ReadOnlyRecall(store, self.dispatcher.servers)
+        self.scope = CallScope(ModelService(config.settings, config.stages, config.plugins))
+        self._guess = guess
+        self._follower: Follower | None = None
+        self._opened = ExitStack()
+        owners = cache(lambda: self._opened.enter_context(closing(job.owners())))
+        weights = self.scope.service.servers.weights if guess else None
+        self.caller = StoredCaller(self, ReplyCache(store, RunKind(job.name()), weights, owners, on_use))
         self.left_out: dict[str, str] = {}
         """The kind of each step that is not run, because it is code that could do anything."""
         for variant in job.pipeline.variants:
             for name, step in variant.steps.items():
-                step.node = _Watched(*astuple(step.node), through=self.run_step)
                 is_code = step.kind == "python" or (step.kind != "value" and not step.askers)
                 if is_code and not runs_code:
                     step.node.action, self.left_out[name] = _leave_out, step.kind
-        job.graphs = [Graph(job.pipeline, variant, job.binding) for variant in job.pipeline.variants]
 
-    async def replay(self, only_row: int | None = None) -> None:
+    async def run(self, follower: Follower | None = None, only_row: int | None = None) -> None:
         """One row at a time, and one item of it at a time."""
-        session = Session(self, self.recall, {}, 0)
-        try:
-            with closing(self.job.tasks()) as tasks:  # type: ignore[type-var]
-                for task in tasks:
-                    if only_row is not None and task.number > only_row:
+        self._follower = follower
+        with self._opened, closing(Session(self, LocalControl(self.scope), {}, 0)) as session:
+            async with self.scope.service:
+                for item in self._opened.enter_context(closing(self.job.items())):
+                    if only_row is not None and item.number > only_row:
                         break
-                    if only_row in (None, task.number):
-                        await self.run_row(task, RowRun(task, session))
-                    if task.place % _ROWS_BETWEEN_YIELDS == 0:
+                    if follower is None:
+                        await RowRun(item, session).run()
+                    elif only_row in (None, item.number):
+                        await follower.run_row(item, RowRun(item, session, follower.run_step))
+                    if item.place % _ROWS_BETWEEN_YIELDS == 0:
                         await asyncio.sleep(0)
-        finally:
-            session.close()
-            await self.stages.aclose()
-            await self.dispatcher.http.aclose()
 
-    async def run_row(self, task: Task, run: RowRun) -> None:
-        await run.run()
+    async def ask(self, request: Request, route: Route, how: AskOptions) -> Reply:
+        return await (self._follower or self.caller).ask(request, route, how)
 
-    async def run_step(self, node: Node, context: Context) -> Any:
-        return await Node.run(node, context)
+    async def stored(self, work: Work, make: Callable[[], Awaitable[Message]], how: AskOptions) -> Message:
+        return await self.caller.stored(work, _not_stored, how)
 
-    async def buy(
-        self,
-        request: Request,
-        itinerary: Itinerary,
-        recall: Recall,
-        key: bytes,
-        listener: Listener | None,
-        row: int | None,
-    ) -> Reply:
-        raise unknown("no usable reply is stored")
+    def resolve(self, route: Route) -> ResolvedRoute:
+        return self.scope.resolve(route)
+
+    async def fetch(self, request: Request, route: ResolvedRoute, miss: CacheMiss) -> Reply:
+        if self._guess is None:
+            raise unknown("no usable reply is stored")
+        return await self._guess(request, route, miss)
+
+    def rejected(self, model: str, fault: CallError) -> None:
+        pass
 
 
-class _Watched(Node, kw_only=True):
-    through: Callable[[Node, Context], Awaitable[Any]]
-
-    async def run(self, context: Context) -> Any:
-        return await self.through(self, context)
+async def _not_stored() -> Message:
+    raise unknown("a tool's result is not stored")
 
 
 async def _leave_out(context: Context) -> Any:
     raise unknown("it is run only with --run-code")
-
-
-def step_of(identity: Any) -> str:
-    """The step that a call's identity belongs to."""
-    name: str = identity[0][0]
-    return name

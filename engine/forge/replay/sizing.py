@@ -1,13 +1,16 @@
 """Which model a request would go to and how many tokens it has, without sending it anywhere."""
 
+from contextlib import suppress
+
 from msgspec.structs import replace
 
-from forge.call.governor import Governor
-from forge.call.lanes import Itinerary, Lane, Pools
+from forge.call.routing import Backend, ResolvedRoute, RetryState
+from forge.call.service import ModelService
+from forge.core.batches import BatchDialect
 from forge.core.chat import Request
-from forge.core.errors import CallError, ErrorCode
+from forge.core.errors import CallError
 from forge.core.servers import ModelInfo, ServerInfo, Target
-from forge.core.settings import Endpoint
+from forge.core.settings import Endpoint, Price
 
 _COUNTED_IN_FULL = 200
 _CHARS_PER_MESSAGE = 16
@@ -17,8 +20,8 @@ _CHARS_PER_IMAGE = 4000
 class TokenCounter:
     """Counts the first requests of a step, and scales the rest by their length."""
 
-    def __init__(self, governor: Governor) -> None:
-        self._preflight = governor.stages.preflight
+    def __init__(self, service: ModelService) -> None:
+        self._preflight = service.stages.preflight
         self._requests = self._tokens = self._length = 0
 
     async def count(self, request: Request, target: Target) -> int:
@@ -35,67 +38,71 @@ class TokenCounter:
 
 
 class Targets:
-    def __init__(self, governor: Governor) -> None:
-        self._governor = governor
+    """Whom a run would ask, learnt from servers' listings alone."""
+
+    def __init__(self, service: ModelService) -> None:
+        self._stages = service.stages
         self._servers: dict[str, ServerInfo] = {}
-        self._targets: dict[Lane, Target | CallError] = {}
+        self._batch_shares: dict[str, float] = {}
         self.unreached: dict[str, CallError] = {}
         """By endpoint."""
         self.unknown_windows: set[str] = set()
 
-    async def choose(self, request: Request, itinerary: Itinerary) -> Target:
-        """The first that would take the request. Raises CallError if none would."""
-        pools, tried = itinerary.pools, set[str]()
-        while True:
-            for target in await self._first_pool(pools):
+    async def choose(self, request: Request, route: ResolvedRoute) -> tuple[Target, Request]:
+        """The first that would take the request, and the request as sent. Raises CallError if none would."""
+        retries = RetryState(route)
+        while backends := retries.choose():
+            refusals = []
+            for backend in backends:
                 try:
-                    await self._governor.stages.preflight.check(request, target)
-                    return target
+                    target = await self.target(backend)
+                    worded = self.as_sent(request, target)
+                    await self._stages.preflight.check(worded, self.offline(target))
+                    return target, worded
                 except CallError as error:
-                    refusal = error
-            tried.add(target.model)
-            pools = [pool for pool in itinerary.overflow[target.model] if pool[0].model not in tried]
-            if refusal.code is not ErrorCode.OVERFLOW or not pools:
-                raise refusal
+                    refusals.append((backend, error))
+            for backend, refusal in refusals:
+                retries.failed(backend, refusal, self._stages.fallback.decide(refusal))
+        ending = retries.exhausted()
+        raise CallError(ending.code, ending.message)
 
-    async def _first_pool(self, pools: Pools) -> list[Target]:
-        missing = CallError(ErrorCode.MODEL_NOT_FOUND, "no endpoint serves the model")
-        for pool in pools:
-            targets = []
-            for lane in pool:
-                if lane not in self._targets:
-                    self._targets[lane] = await self._target(lane)
-                if isinstance(found := self._targets[lane], Target):
-                    targets.append(found)
-                else:
-                    missing = found
-            if targets:
-                return targets
-        raise missing.with_traceback(None)
+    async def target(self, backend: Backend) -> Target:
+        endpoint = backend.endpoint
+        if endpoint.id not in self._servers:
+            self._servers[endpoint.id] = ServerInfo("llama-server" if endpoint.runtime else "generic")
+            if endpoint.runtime is None:
+                try:
+                    self._servers[endpoint.id] = await self._stages.discovery.discover(endpoint)
+                except CallError as error:
+                    self.unreached[endpoint.id] = error
+        return backend.target(endpoint, self._servers[endpoint.id])
 
-    async def _target(self, lane: Lane) -> Target | CallError:
-        endpoint = lane.endpoint
-        try:
-            target = lane.target(endpoint, await self._server(endpoint))
-        except CallError as error:
-            return error
-        info, declared = target.info, target.settings.context_window
+    def as_sent(self, request: Request, target: Target) -> Request:
+        """With the words that the dialect adds, where the server has no setting for something."""
+        if request.schema is not None or request.reasoning_budget is not None:
+            with suppress(CallError):
+                if messages := self._stages.dialect(target.api).build(request, target).messages:
+                    return replace(request, messages=messages)
+        return request
+
+    def offline(self, target: Target) -> Target:
+        """With no address and no kind of server, pre-flight can neither ask for a count nor load a model."""
+        endpoint, info, declared = target.endpoint, target.info, target.settings.context_window
         if endpoint.runtime is not None:
-            info = ModelInfo(lane.model, window=endpoint.runtime.ctx_size)
+            info = ModelInfo(target.model, window=endpoint.runtime.ctx_size)
         elif info and declared and target.api == "ollama":
             info = replace(info, window=None)  # The call would load the model with the declared window.
         if not (declared or (info and (info.window or info.max_window))):
-            self.unknown_windows.add(lane.model)
-        # With no address and no kind of server, pre-flight can neither ask for a count nor load a model.
-        nowhere = Endpoint(endpoint.id, "", api="openai")
-        return Target(nowhere, lane.model, target.settings, ServerInfo(), info)
+            self.unknown_windows.add(target.model)
+        return Target(
+            Endpoint(endpoint.id, "", api="openai"), target.model, target.settings, ServerInfo(), info
+        )
 
-    async def _server(self, endpoint: Endpoint) -> ServerInfo:
-        if endpoint.id not in self._servers:
-            self._servers[endpoint.id] = ServerInfo()
-            if endpoint.runtime is None:
-                try:
-                    self._servers[endpoint.id] = await self._governor.stages.discovery.discover(endpoint)
-                except CallError as error:
-                    self.unreached[endpoint.id] = error
-        return self._servers[endpoint.id]
+    async def batch_price(self, target: Target, price: Price) -> Price:
+        if (name := target.endpoint.id) not in self._batch_shares:
+            dialect, self._batch_shares[name] = self._stages.dialect(target.api), 1
+            if target.endpoint.runtime is None and isinstance(dialect, BatchDialect):
+                with suppress(CallError):
+                    if (api := dialect.batch_api(target)) and await api.is_offered():
+                        self._batch_shares[name] = api.price_share
+        return price.times(self._batch_shares[name])

@@ -5,39 +5,41 @@ from typing import Any
 
 from msgspec import json
 
-from forge.call.recall import TOOL, Recall
-from forge.call.store import Store, Stored
 from forge.call.verify import fault_in, tidied
+from forge.core.calls import AskOptions
 from forge.core.chat import Message, Reply, Request
 from forge.core.errors import CallError
-from forge.core.settings import Route
-from forge.replay.replay import Replay, Unknown, step_of, unknown
+from forge.core.servers import ServerInfo, Target
+from forge.core.settings import Endpoint, ModelSettings, Route
+from forge.replay.replay import Replay, Unknown, unknown
+from forge.replay.sizing import Targets
 from forge.replay.wording import message_lines, request_lines
 from forge.results.text import label
 from forge.runs.job import Job
-from forge.runs.row import RowRun, Task
+from forge.runs.row import RowRun, WorkItem
 from forge.steps.context import Context
 from forge.steps.node import Node
+from forge.store.replies import TOOL, Store, StoredReply
 from forge.templating.values import NeedsSkippedStep
 
 
-class Transcript(Replay):
+class Transcript:
     def __init__(self, job: Job, store: Store, *, runs_code: bool) -> None:
-        super().__init__(job, store, runs_code=runs_code)
         self.lines: list[str] = []
         self._step_lines: dict[str, list[str]] = {}
         self._talks: dict[str, list[tuple[Message, ...]]] = {}
         """For each step, the conversations shown so far."""
-        self._used: list[Stored] = []
-        self.recall.on_use = self._used.append
+        self._used: list[StoredReply] = []
+        self.replay = Replay(job, store, runs_code=runs_code, on_use=self._used.append)
+        self._targets = Targets(self.replay.scope.service)
         self._one_call_at_a_time = asyncio.Lock()
 
-    async def run_row(self, task: Task, run: RowRun) -> None:
-        self._step_lines = {node.name: [] for node in task.graph.nodes}
-        self._talks = {node.name: [] for node in task.graph.nodes}
+    async def run_row(self, item: WorkItem, run: RowRun) -> None:
+        self._step_lines = {node.name: [] for node in item.graph.nodes}
+        self._talks = {node.name: [] for node in item.graph.nodes}
         await run.run()
         self.lines.append(
-            f"Row {task.number}" + (f", {label(task.graph.matrix)}" if task.graph.matrix else "")
+            f"Row {item.number}" + (f", {label(item.graph.matrix)}" if item.graph.matrix else "")
         )
         for name, lines in self._step_lines.items():
             self.lines += lines or ["", f"{name}: not reached"]
@@ -46,7 +48,7 @@ class Transcript(Replay):
     async def run_step(self, node: Node, context: Context) -> Any:
         lines = self._step_lines[node.name]
         try:
-            value = await super().run_step(node, context)
+            value = await node.run(context)
         except NeedsSkippedStep:
             lines += ["", f"{node.name}: skipped"]
             raise
@@ -56,15 +58,21 @@ class Transcript(Replay):
         lines += ["", f"{node.name}: value\n{json.encode(value).decode()}"]
         return value
 
-    async def ask(self, request: Request, route: Route, recall: Recall, identity: Any, **how: Any) -> Reply:
-        if how.get("fresh"):
+    async def ask(self, request: Request, route: Route, how: AskOptions) -> Reply:
+        if how.fresh:
             raise unknown("these replies gave no usable answer, so a run would ask again")
         async with self._one_call_at_a_time:
             self._used.clear()
             try:
-                return await super().ask(request, route, recall, identity, **how)
+                return await self.replay.caller.ask(request, route, how)
             finally:
-                self._add(step_of(identity), request, how.get("allow_truncated", False))
+                self._add(how.lineage.step, request, how.allow_truncated)
+
+    def _as_sent(self, request: Request, reply: Reply) -> Request:
+        """The built-in dialects use the same words, so no server need be asked which one it takes."""
+        endpoint = Endpoint(reply.endpoint, "", api="openai", json_mode="none")
+        target = Target(endpoint, reply.model, ModelSettings(), ServerInfo(), None)
+        return self._targets.as_sent(request, target) if reply.is_worded else request
 
     def _add(self, step: str, request: Request, allow_truncated: bool) -> None:
         lines, talks = self._step_lines[step], self._talks[step]
@@ -72,13 +80,18 @@ class Transcript(Replay):
         for number, talk in enumerate(talks, 1):
             if len(talk) < len(request.messages) and request.messages[: len(talk)] == talk:
                 title, shown = f"{step}: request {len(talks) + 1}, which continues {number}", len(talk)
-        lines += ["", title, *request_lines(request, shown)]
         stored = next((each for each in self._used if each.model != TOOL), None)
-        if stored is None:
+        raw = stored and json.decode(stored.reply, type=Reply)
+        lines += [
+            "",
+            title,
+            *request_lines(self._as_sent(request, raw) if raw and not shown else request, shown),
+        ]
+        if not raw:
             talks.append(request.messages)
             lines.append("  no reply is stored")
             return
-        reply = tidied(json.decode(stored.reply, type=Reply), request, self.settings)
+        reply = tidied(raw, request, self.replay.scope.settings)
         talks.append((*request.messages, reply.as_message()))
         facts = [f"{reply.model} on {reply.endpoint}", f"finish: {reply.finish_reason}"]
         if reply.usage:

@@ -22,6 +22,7 @@ def json_of(summary: Summary) -> bytes:
         output=summary.output and _encodable(summary.output),
         **{name: getattr(summary, name) for name in _TOTALS},
         shard=summary.shard,
+        tool_errors=summary.tool_errors,
         combinations=[_combination(each, is_judged=not summary.shard) for each in summary.combinations],
         models={name: _model(use) for name, use in summary.models.items()},
     )

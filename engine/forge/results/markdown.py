@@ -7,7 +7,15 @@ from itertools import islice
 from forge.core.summary import Summary
 from forge.core.text import counted, one_line
 from forge.results.gates import Gate, completion_gate, gates_of
-from forge.results.text import cause_of, flip_lines, in_combination, overlap_of, shard_lines, spending
+from forge.results.text import (
+    cause_of,
+    flip_lines,
+    in_combination,
+    overlap_of,
+    shard_lines,
+    spending,
+    tool_error_lines,
+)
 
 # GitHub drops a step's summary that is over 1 MiB.
 _MOST_GATES = 100
@@ -48,6 +56,8 @@ def _lines(summary: Summary) -> Iterator[str]:
         yield from _block("Against the baseline", [overlap_of(summary.baseline), *_flips(gates)])
     if summary.causes:
         yield from _block("Why rows failed", map(cause_of, summary.causes[:_MOST_LISTED]))
+    if summary.tool_errors:
+        yield from _block("Tool errors", tool_error_lines(summary))
 
 
 def _flips(gates: list[tuple[str, Gate]]) -> Iterator[str]:

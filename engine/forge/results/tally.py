@@ -3,7 +3,7 @@
 from typing import Any
 
 from forge.core.formats import Row
-from forge.core.summary import Cause, CheckResult, Combination, Summary
+from forge.core.summary import Cause, CheckResult, Combination, Summary, ToolErrors
 from forge.pipeline.model import Pipeline
 
 
@@ -21,6 +21,7 @@ class Tally:
             for variant in pipeline.variants
         ]
         self._causes: dict[tuple[str | None, str], Cause] = {}
+        self._tool_errors: ToolErrors | None = None
         self.done = 0
         self.failed = 0
 
@@ -36,6 +37,10 @@ class Tally:
         else:
             combination.failed += 1
             self._add_failure(facts["row"], **facts["error"])
+        for step, entry in facts["steps"].items():
+            if "tool_errors" in entry:
+                self._add_tool_error(ToolErrors(step, facts["row"], entry["tool_errors"][0]))
+                break
         by_fallback = is_by_fallback(facts)
         combination.by_fallback += by_fallback
         for check in combination.checks:
@@ -48,8 +53,15 @@ class Tally:
         if number < cause.first_row:
             cause.first_row, cause.message = number, message
 
+    def _add_tool_error(self, error: ToolErrors) -> None:
+        earlier = self._tool_errors or error
+        self._tool_errors = min(earlier, error, key=lambda each: each.first_row)
+        self._tool_errors.rows = earlier.rows + 1
+
     def summary(self) -> Summary:
         for combination in self._combinations:
             combination.may_fail = self._pipeline.may_fail(combination.rows)
         causes = sorted(self._causes.values(), key=lambda cause: (-cause.rows, cause.first_row))
-        return Summary(str(self._pipeline.config.path), self._combinations, causes)
+        return Summary(
+            str(self._pipeline.config.path), self._combinations, causes, tool_errors=self._tool_errors
+        )

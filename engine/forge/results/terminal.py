@@ -5,7 +5,16 @@ from collections.abc import Iterator
 from forge.core.summary import Summary
 from forge.core.text import counted, one_line
 from forge.results.gates import check_gates, failures_gate
-from forge.results.text import cause_of, flip_lines, label, overlap_of, shard_lines, spending, statuses
+from forge.results.text import (
+    cause_of,
+    flip_lines,
+    label,
+    overlap_of,
+    shard_lines,
+    spending,
+    statuses,
+    tool_error_lines,
+)
 
 _MOST_CAUSES = 5
 _MOST_FLIPS = 5
@@ -28,6 +37,7 @@ def summary_lines(summary: Summary) -> Iterator[str]:
             yield f"{indent}{gate.verdict} {gate.name}: {gate.figures}"
             yield from (f"{indent}  {line}" for line in flip_lines(gate.flips, gate.flipped, _MOST_FLIPS))
     yield from map(cause_of, summary.causes[:_MOST_CAUSES])
+    yield from tool_error_lines(summary)
     if summary.stop:
         yield f"Stopped: {summary.stop.code}: {one_line(summary.stop.message, 2000)}"
     if summary.output:

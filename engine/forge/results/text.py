@@ -86,6 +86,12 @@ def cause_of(cause: Cause) -> str:
     return f"{one_line(cause.code)}{where}, {rows}. Row {cause.first_row}: {one_line(cause.message)}"
 
 
+def tool_error_lines(summary: Summary) -> Iterator[str]:
+    if errors := summary.tool_errors:
+        first = f"Row {errors.first_row}, {one_line(errors.step)}: {one_line(errors.message)}"
+        yield f"A tool failed in {counted(errors.rows, 'row')}; the next run tries it again. {first}"
+
+
 def statuses(counts: Summary | Combination) -> str:
     others = [f", {count:,} {word}" for word in ("failed", "pending") if (count := getattr(counts, word))]
     return f"{counts.ok:,} ok{''.join(others)}"

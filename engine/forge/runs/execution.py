@@ -5,11 +5,11 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, closing
+from functools import cache
 
-from forge.batches.book import Book
-from forge.call.governor import Governor
-from forge.call.recall import Recall
-from forge.call.store import Store
+from forge.call.cache import ReplyCache
+from forge.call.scope import CallScope
+from forge.call.service import ModelService
 from forge.core import limits
 from forge.core.errors import CallError, ErrorCode, SetupError, UsageError
 from forge.core.events import RunEvent
@@ -21,11 +21,14 @@ from forge.runs.exposure import exposed
 from forge.runs.history import Counts, Recorder
 from forge.runs.job import Job
 from forge.runs.publish import Publisher
-from forge.runs.runner import Runner
-from forge.runs.sessions import stored_session
+from forge.runs.scheduler import LocalScheduler, OrderedLines, RowQueue, Scheduler
+from forge.runs.sessions import calls_for, stored_session
 from forge.runs.sources import input_files
 from forge.steps.context import Session
 from forge.steps.crew import Window
+from forge.store.batches import BatchTable
+from forge.store.locks import turn
+from forge.store.replies import RunKind, Store
 
 log = logging.getLogger("forge")
 
@@ -43,8 +46,8 @@ class Execution:
         batch: bool = False,
         metrics_port: int | None = None,
         echo: Callable[[bytes], object] | None = None,
-        host: Governor | None = None,
-        runner: type[Runner] = Runner,
+        host: ModelService | None = None,
+        scheduler: Scheduler | None = None,
     ) -> None:
         """`echo` is given each output line as soon as it is due."""
         self.job = job
@@ -54,13 +57,15 @@ class Execution:
         self._metrics_port = metrics_port
         self._echo = echo
         self._host = host
-        self._runner = runner
+        self._scheduler = scheduler or LocalScheduler()
         self._publisher = Publisher(job, to, input_files(job.input))
         self._signal: int | None = None
         self._give_up = asyncio.Event()
         self.rows = RowFile(job.scratch / "output.jsonl")
         self.tally = Tally(job.pipeline)
-        self.session: Session | None = None
+        self.scope: CallScope | None = None
+        self._session: Session | None = None
+        self._stopping = asyncio.Event()
 
     async def run(self) -> Summary:
         with Recorder(self._counts, self.job.pipeline.config.settings.scrub) as recorder:
@@ -69,44 +74,52 @@ class Execution:
         return summary
 
     async def _run(self, recorder: Recorder) -> Summary:
-        started, config = time.monotonic(), self.job.pipeline.config
+        started, job, config = time.monotonic(), self.job, self.job.pipeline.config
         if config.endpoints_from and self._host is None:
             log.info("Using the endpoints of %s", config.endpoints_from)
         async with AsyncExitStack() as stack:
             stack.callback(self._publisher.close)
-            governor = await stack.enter_async_context(self.job.governor(self._host))
-            metrics = governor.stages.metrics
-            await stack.enter_async_context(exposed(metrics, self._metrics_port, self._to.metrics_file))
+            scope = self.scope = calls_for(job.pipeline, self._host)
+            service = await stack.enter_async_context(scope.service)
             store = stack.enter_context(closing(Store(config.store_folder, config.path)))
-            self._begin(store, recorder)
-            seeks_drift = self._to.baseline is not None
-            recall = Recall(store, governor.dispatcher.servers, fresh=self._fresh, seeks_drift=seeks_drift)
-            session = self.session = stack.enter_context(stored_session(governor, recall, config.plugins))
+            if not self._scheduler.waits_for_batches and BatchTable(store).has_unfinished_batches():
+                raise UsageError("an earlier run left batches, which only a run without --ray can collect")
+            rival = "Another run of this pipeline is under way"
+            await stack.enter_async_context(
+                turn(store.file, (store.pipeline, job.rivals()), rival, self._stopping)
+            )
+            await stack.enter_async_context(
+                exposed(service.stages.metrics, self._metrics_port, self._to.metrics_file)
+            )
+            replies = self._begin(store, scope, stack)
+            if self._host is None:  # A task is no run to look back on.
+                recorder.begin(config.store_folder, config.path, job.size)
+            may_fail = job.pipeline.may_fail(job.size // len(job.graphs))
+            session = self._session = stack.enter_context(
+                stored_session(scope, replies, config.plugins, may_fail)
+            )
             if self._signal is not None:
-                self.interrupt(self._signal)
-            if self._batch or Book(store).has_batches():
-                await stack.enter_async_context(self._batches(session))
-            session.emit(RunEvent("run-started", {"rows": self.job.size}))
-            await self._run_rows(session)
-            return self._end(store, session, started)
+                self._stop(session)
+            if self._batch or BatchTable(store).has_batches():
+                await stack.enter_async_context(self._batches(scope, store, session))
+            session.emit(RunEvent("run-started", {"rows": job.size}))
+            await self._run_rows(scope, session)
+            return self._end(store, scope, session, started)
 
-    def _begin(self, store: Store, recorder: Recorder) -> None:
-        config, share = self.job.pipeline.config, self.job.share
-        if not self._runner.waits_for_batches and Book(store).has_unfinished_batches():
-            raise UsageError("an earlier run left batches, which only a run without --ray can collect")
-        store.begin_run(str(share.shard) if share else None)
-        if self._host is None:  # A task is no run to look back on.
-            recorder.begin(config.store_folder, config.path, self.job.size)
+    def _begin(self, store: Store, scope: CallScope, stack: AsyncExitStack) -> ReplyCache:
+        kind = RunKind(self.job.name(), self._fresh, self._to.baseline is not None)
+        store.begin_run(kind)
+        owners = cache(lambda: stack.enter_context(closing(self.job.owners())))
+        return ReplyCache(store, kind, scope.service.servers.weights, owners)
 
-    def _batches(self, session: Session) -> AbstractAsyncContextManager[None]:
-        from forge.batches.desk import Desk
+    def _batches(self, scope: CallScope, store: Store, session: Session) -> AbstractAsyncContextManager[None]:
+        from forge.batches.transport import BatchTransport
 
         if self._batch:
             session.window = Window(limits.BATCH_WINDOW_ROWS - 1, limits.BATCH_WINDOW_BYTES)
-        desk = Desk(session.governor, session.recall.store, submits=self._batch, fresh=self._fresh)
-        return desk.open(session.stopping)
+        return BatchTransport(scope, store, submits=self._batch, fresh=self._fresh).open(session.stopping)
 
-    async def _run_rows(self, session: Session) -> None:
+    async def _run_rows(self, scope: CallScope, session: Session) -> None:
         try:
             with self.rows.path.open("wb", buffering=_SPOOL_BUFFER) as spool:
 
@@ -115,20 +128,22 @@ class Execution:
                     if self._echo is not None:
                         self._echo(line)
 
-                await self._runner(self.job, session, write, self.tally.add).run(self._give_up)
+                with closing(OrderedLines(write)) as lines:
+                    queue = RowQueue(self.job, scope, session, [self.tally, lines])
+                    await queue.run(self._scheduler, self._give_up)
         except OSError as error:
             raise SetupError(f"cannot write the rows: {error.strerror or error}") from None
 
-    def _end(self, store: Store, session: Session, started: float) -> Summary:
+    def _end(self, store: Store, scope: CallScope, session: Session, started: float) -> Summary:
         if store.failure is not None:
             raise store.failure
         store.flush()
-        summary = self._summary(session, time.monotonic() - started)
+        summary = self._summary(scope, session, time.monotonic() - started)
         self._publisher.publish(self.rows, summary)
         if self._echo and self._publisher.sealer:
             self._echo(self._publisher.sealer.line)
         if summary.is_complete:
-            store.finish_run(whole_input=self.job.intake.is_whole)
+            store.finish_run(whole_input=self.job.intake.is_whole and self.job.share is None)
         session.emit(RunEvent("run-completed", {"summary": summary}))
         return summary
 
@@ -137,24 +152,29 @@ class Execution:
         if self._signal is not None:
             self._give_up.set()
         self._signal = self._signal or signal
-        if self.session is not None:
-            self.session.stop(CallError(ErrorCode.ABORTED, "interrupted"))
-            asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._give_up.set)
-            if (in_flight := self.session.governor.dispatcher.in_flight) and not self._give_up.is_set():
-                log.info("Stopping. %d calls in flight have %d s to finish.", in_flight, _GRACE_SECONDS)
+        self._stopping.set()
+        if self._session is not None:
+            self._stop(self._session)
+
+    def _stop(self, session: Session) -> None:
+        session.stop(CallError(ErrorCode.ABORTED, "interrupted"))
+        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._give_up.set)
+        if self.scope and (in_flight := self.scope.in_flight) and not self._give_up.is_set():
+            log.info("Stopping. %d calls in flight have %d s to finish.", in_flight, _GRACE_SECONDS)
 
     def _counts(self) -> Counts:
         """Called from the recorder's thread."""
         counts = Counts(self.tally.done, self.tally.failed)
-        if self.session is not None:
-            counts.add_spending(self.session.governor.dispatcher.ledger)
+        if self.scope is not None:
+            counts.add_spending(self.scope.usage)
         return counts
 
-    def _summary(self, session: Session, seconds: float) -> Summary:
-        summary, ledger = self.tally.summary(), session.governor.dispatcher.ledger
-        summary.models = dict(sorted(ledger.models.items()))
-        summary.reused, summary.seconds = ledger.reused, seconds
-        if cause := session.stopped_by:
+    def _summary(self, scope: CallScope, session: Session, seconds: float) -> Summary:
+        summary = self.tally.summary()
+        summary.models = dict(sorted(scope.usage.models.items()))
+        summary.reused, summary.seconds = scope.usage.reused, seconds
+        given_up = next(iter(scope.given_up.values()), None) if summary.pending else None
+        if cause := session.stopped_by or given_up:
             exit_code = 128 + self._signal if self._signal else 4 if cause.code is ErrorCode.BUDGET else 3
             summary.stop = Stop(cause.code.value, cause.message, exit_code)
         return summary

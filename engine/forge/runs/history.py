@@ -12,7 +12,7 @@ from typing import Self
 
 from msgspec import MsgspecError, Struct, json
 
-from forge.call.ledger import Ledger
+from forge.call.budget import UsageTotals
 from forge.core import limits
 from forge.core.errors import SetupError
 from forge.core.formats import RowFile
@@ -34,9 +34,9 @@ class Counts(Struct):
     tokens: int = 0
     usd: float | None = None
 
-    def add_spending(self, ledger: Ledger) -> None:
-        self.reused += ledger.reused
-        for use in list(ledger.models.values()):
+    def add_spending(self, usage: UsageTotals) -> None:
+        self.reused += usage.reused
+        for use in list(usage.models.values()):
             self.calls += use.calls
             self.tokens += use.input_tokens + use.output_tokens
             if use.usd is not None:

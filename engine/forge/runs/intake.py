@@ -9,8 +9,8 @@ from typing import Any
 
 from msgspec import Struct, json
 
-from forge.call.recall import digest
 from forge.core import limits
+from forge.core.digests import digest
 from forge.core.errors import CallError, Problem, UsageError, suggest
 from forge.core.formats import Row, RowFile
 from forge.core.nesting import is_too_deep

@@ -1,7 +1,7 @@
 """A pipeline with its input checked and its names bound: all that can be known without a model."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,17 +9,16 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from forge.call.governor import Governor
-from forge.call.recall import digest
+from forge.core.calls import basis_of
+from forge.core.digests import digest
 from forge.core.errors import SetupError
 from forge.core.settings import Settings
 from forge.pipeline.config import read_config
 from forge.pipeline.load import compile_pipeline
 from forge.pipeline.model import InputSpec, Pipeline
 from forge.pipeline.names import ROW, Binder, Binding
-from forge.runs.budgeting import check_budget
 from forge.runs.intake import Intake, take_in
-from forge.runs.row import Graph, Task
+from forge.runs.row import Graph, WorkItem, graphs_of
 from forge.runs.scratch import Occurrences, scratch_folder
 from forge.runs.shards import Shard, Share, take_share
 
@@ -39,6 +38,7 @@ class JobOptions(Struct, frozen=True):
 
 
 class Job(Struct):
+    options: JobOptions
     pipeline: Pipeline
     input: InputSpec
     intake: Intake
@@ -52,7 +52,7 @@ class Job(Struct):
         """How many rows come out."""
         return (self.share.rows if self.share else self.intake.count) * len(self.graphs)
 
-    def tasks(self) -> Iterator[Task]:
+    def items(self, *, in_all_shards: bool = False) -> Generator[WorkItem]:
         steps_by_reads: dict[tuple[str, ...], list[str]] = {}
         for name, step in self.pipeline.variants[0].steps.items():
             if step.askers:
@@ -67,17 +67,33 @@ class Job(Struct):
                     for step_name in steps:
                         marks[step_name] = occurrence
                 # Only now, so that occurrences, and with them store keys, are those of a single run.
-                if shard and shard.owner(row, self.intake.key) != shard.index:
+                if shard and not in_all_shards and shard.owner(row, self.intake.key) != shard.index:
                     continue
                 for graph in self.graphs:
-                    yield Task(place, number, row, graph, marks)
+                    yield WorkItem(place, number, row, graph, marks)
                     place += 1
 
-    def governor(self, host: Governor | None = None) -> Governor:
-        """Raises UsageError if the budget could not be kept."""
-        governor = self.pipeline.config.governor(self.pipeline.ceilings, host)
-        check_budget(self.pipeline, governor)
-        return governor
+    def owners(self) -> Occurrences:
+        """The owner and the bases of each call that the job will make, as forge.call.cache explains."""
+        found = Occurrences()
+        for item in self.items(in_all_shards=True):
+            for node in item.graph.asking:
+                lineage = item.lineage(node.name)
+                found.count(owner := digest(lineage.owner)[:8])
+                for sample in range(node.samples or 1):
+                    found.count(basis_of(owner, lineage.inputs, sample))
+        return found
+
+    def name(self) -> bytes:
+        """The same for the same command, whatever was edited in between."""
+        source = self.input.path if self.input.rows is None else next(iter(self.intake.rows))
+        options = self.options
+        return digest((source, repr(sorted(options.variables.items())), options.limit, str(options.shard)))
+
+    def rivals(self) -> object:
+        """The same for runs that would buy the same replies."""
+        options = self.options
+        return repr(sorted(options.variables.items())), str(options.shard), next(iter(self.intake.rows))
 
 
 @contextmanager
@@ -101,9 +117,9 @@ def open_job(options: JobOptions) -> Iterator[Job]:
         binding = Binder(pipeline, intake.columns if intake else None).bind()
         document.raise_problems()
         assert intake is not None
-        graphs = [Graph(pipeline, variant, binding) for variant in pipeline.variants]
+        graphs = graphs_of(pipeline, binding)
         share = take_share(options.shard, pipeline, intake) if options.shard else None
-        yield Job(pipeline, spec, intake, binding, folder, graphs, share)
+        yield Job(options, pipeline, spec, intake, binding, folder, graphs, share)
 
 
 @asynccontextmanager

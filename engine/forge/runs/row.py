@@ -1,11 +1,12 @@
 """One row's way through the steps and checks, for one matrix combination."""
 
-from collections.abc import Awaitable
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from forge.call.journey import RunStopped
+from forge.core.calls import Lineage, RunStopped, leaves_pending
+from forge.core.digests import digest
 from forge.core.errors import CallError, ErrorCode
 from forge.core.events import RunEvent
 from forge.core.formats import Row
@@ -14,15 +15,52 @@ from forge.pipeline.names import ROW, Binding
 from forge.runs.intake import EARLIER_ERROR
 from forge.steps.context import Context, Record, Session
 from forge.steps.crew import side_by_side
-from forge.steps.node import Node, leaves_pending
+from forge.steps.node import Node
 from forge.templating.compiler import Expression
 from forge.templating.values import SKIPPED, NeedsSkippedStep
+
+
+class _Origin(NamedTuple):
+    """The part of a step's lineage that is the same for every row."""
+
+    whose: tuple[str, dict[str, Any]]
+    order: int
+    recipe: bytes
+    """A digest of its definition and of those of the steps that it needs."""
+    guards: list[str | None]
+    """Columns that decide whether it asks, but not what. None is the whole row."""
+
+
+def _origins(pipeline: Pipeline, variant: Variant, binding: Binding) -> dict[str, _Origin]:
+    constants, given = pipeline.constants | variant.matrix, pipeline.config.section("steps")
+    origins: dict[str, _Origin] = {}
+    seen: dict[str, set[str]] = {}
+    for order, (name, step) in enumerate(variant.steps.items()):
+        needs = sorted(step.node.needs)
+        names = {each for use in step.uses for each in use.names}
+        seen[name] = names.union(*(seen[each] for each in needs))
+        definition = (
+            {key: value for key, value in given[name].items() if key not in ("samples", "min_ok")},
+            [use.compiled.source for use in step.uses],
+            [(asker.request, routes) for asker, routes in step.askers],
+            step.schema and step.schema.schema,
+            [constants[each] for each in sorted(names & constants.keys())],
+            [(origins[each].recipe, variant.steps[each].node.samples) for each in needs],
+        )
+        columns = (seen[name] & {*binding.columns, ROW}).difference(binding.reads[name])
+        whose = name, dict(sorted(variant.matrix.items()))
+        guards = [binding.columns.get(each) for each in sorted(columns)]
+        origins[name] = _Origin(whose, order, digest(repr(definition)), guards)
+    return origins
 
 
 class Graph:
     """One variant's steps, arranged for running."""
 
-    def __init__(self, pipeline: Pipeline, variant: Variant, binding: Binding) -> None:
+    def __init__(self, pipeline: Pipeline, index: int, binding: Binding) -> None:
+        variant = pipeline.variants[index]
+        self.index = index
+        self.variants = len(pipeline.variants)
         self.matrix = variant.matrix
         self.checks = pipeline.checks
         self.exports = pipeline.exports
@@ -32,7 +70,8 @@ class Graph:
             node: [each for each in self.nodes if node.name in each.needs] for node in self.nodes
         }
         self.step_names = frozenset(variant.steps)
-        self.whose = {name: (name, dict(sorted(variant.matrix.items()))) for name in variant.steps}
+        self.asking = {step.node for step in variant.steps.values() if step.askers}
+        self.origins = _origins(pipeline, variant, binding)
         self._binding = binding
         used = (
             {name for use in pipeline.uses for name in use.names} - binding.columns.keys() - self.step_names
@@ -67,7 +106,13 @@ def _unless_skipped(expression: Expression, names: dict[str, Any]) -> Any:
         return None
 
 
-class Task(Struct):
+def graphs_of(pipeline: Pipeline, binding: Binding) -> list[Graph]:
+    return [Graph(pipeline, index, binding) for index in range(len(pipeline.variants))]
+
+
+class WorkItem(Struct):
+    """One input row, for one matrix combination."""
+
     place: int
     """Its line in the output, from 0."""
     number: int
@@ -76,45 +121,62 @@ class Task(Struct):
     marks: dict[str, tuple[bytes, int]]
     """For each step: a digest of the columns that it reads, and which row with those values this is."""
 
+    def lineage(self, step: str) -> Lineage:
+        graph = self.graph
+        whose, order, recipe, guards = graph.origins[step]
+        inputs = (
+            digest((recipe, [self.row.get(each) if each else self.row for each in guards]))
+            if guards
+            else recipe
+        )
+        position = ((self.number * graph.variants + graph.index) << 24) + (order << 14)
+        return Lineage(step, self.number, graph.index, (whose, self.marks.get(step)), inputs, position)
+
+
+StepRunner = Callable[[Node, Context], Awaitable[Any]]
+
 
 class RowRun:
-    __slots__ = ("_errors", "_names", "_records", "_session", "_settled", "_task")
+    __slots__ = ("_errors", "_item", "_names", "_records", "_run_step", "_session", "_settled")
 
-    def __init__(self, task: Task, session: Session) -> None:
-        self._task = task
+    def __init__(self, item: WorkItem, session: Session, run_step: StepRunner = Node.run) -> None:
+        self._item = item
         self._session = session
-        self._names = task.graph.names_for(task.row)
+        self._run_step = run_step
+        self._names = item.graph.names_for(item.row)
         self._records: dict[str, Record] = {}
         self._errors: dict[str, CallError] = {}
         self._settled: set[str] = set()
         """Steps that have a value or were skipped."""
 
     def run(self) -> Awaitable[None]:
-        roots = [] if EARLIER_ERROR in self._task.row else self._task.graph.roots
+        roots = [] if EARLIER_ERROR in self._item.row else self._item.graph.roots
         return side_by_side(self._run_from, roots)
 
     async def _run_from(self, node: Node) -> None:
-        task, session = self._task, self._session
+        item, session = self._item, self._session
         while True:  # A loop, so that a chain may be of any length.
             name = node.name
             record = self._records[name] = Record()
-            identity = (task.graph.whose[name], task.marks.get(name))
+            context = Context(session, self._names, item.lineage(name), record)
             try:
-                self._names[name] = await node.run(
-                    Context(session, self._names, task.number, name, identity, record)
-                )
+                self._names[name] = await self._run_step(node, context)
+                if record.replies:
+                    session.control.note_result(name, item.graph.index, None)
             except NeedsSkippedStep:
                 self._names[name] = SKIPPED
             except CallError as error:
                 self._errors[name] = error.with_traceback(None)
                 if isinstance(error, RunStopped):
                     session.stop(error)
+                elif node in item.graph.asking and not leaves_pending(error):
+                    session.control.note_result(name, item.graph.index, error)
                 return
             self._settled.add(name)
             if session.observers:
                 value = None if self._names[name] is SKIPPED else self._names[name]
-                session.emit(RunEvent("value-ready", {"value": value}, task.number, name))
-            if not (followers := task.graph.followers[node]):
+                session.emit(RunEvent("value-ready", {"value": value}, item.number, name))
+            if not (followers := item.graph.followers[node]):
                 return
             ready = [each for each in followers if each.needs <= self._settled]
             if len(ready) != 1:
@@ -129,41 +191,41 @@ class RowRun:
 
     def output(self) -> Row:
         """The row as it stands; it is pending if the run stopped before its steps were through."""
-        task, row = self._task, self._task.row.copy()
+        item, row = self._item, self._item.row.copy()
         error = row.pop(EARLIER_ERROR, None)
         status = "failed" if error else "ok"
         entries = {}
-        for node in task.graph.nodes:
+        for node in item.graph.nodes:
             value = self._names.get(node.name)
             row[node.name] = None if value is SKIPPED else value
             if (record := self._records.get(node.name)) and record.replies:
                 entries[node.name] = record.entry()
-        if not error and len(self._settled) < len(task.graph.nodes):
+        if not error and len(self._settled) < len(item.graph.nodes):
             status, error = self._fault()
         checks: dict[str, bool | None] = {}
-        for check in task.graph.checks:
+        for check in item.graph.checks:
             try:
                 checks[check.name] = None if status == "pending" else self._passes(check)
             except CallError as failure:
                 checks[check.name] = False
                 status, error = "failed", error or self._described(f"checks.{check.name}", failure)
-        for export in task.graph.exports if status == "ok" else ():
+        for export in item.graph.exports if status == "ok" else ():
             try:
-                task.graph.exported(export, row)  # Tried now, so that a fault fails its row and not the run.
+                item.graph.exported(export, row)  # Tried now, so that a fault fails its row and not the run.
             except CallError as failure:
                 status, error = "failed", error or self._described(f"exports.{export.path.name}", failure)
         row["_forge"] = {
-            "row": task.number,
+            "row": item.number,
             "status": status,
             "error": error,
             "checks": checks,
-            "matrix": task.graph.matrix,
+            "matrix": item.graph.matrix,
             "steps": entries,
         }
         return row
 
     def _fault(self) -> tuple[str, dict[str, Any]]:
-        unsettled = [node.name for node in self._task.graph.nodes if node.name not in self._settled]
+        unsettled = [node.name for node in self._item.graph.nodes if node.name not in self._settled]
         errors = [(name, self._errors[name]) for name in unsettled if name in self._errors]
         for name, error in errors:
             if not leaves_pending(error):
@@ -176,12 +238,12 @@ class RowRun:
         return "pending", self._described(unsettled[0], CallError(code, "the run stopped first"))
 
     def _described(self, step: str, error: CallError) -> dict[str, Any]:
-        message = self._session.governor.settings.scrub(error.message)
+        message = self._session.control.scrub(error.message)
         return {"step": step, "code": error.code.value, "message": message.encode(errors="replace").decode()}
 
     def _passes(self, check: Check) -> bool | None:
         """None leaves the row out of the check."""
-        steps = self._task.graph.step_names
+        steps = self._item.graph.step_names
         try:
             if check.when is not None:
                 if not check.when.names & steps <= self._settled:

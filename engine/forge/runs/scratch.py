@@ -52,6 +52,11 @@ class Occurrences:
         again = "UPDATE seen SET times = times + 1 WHERE mark = ? RETURNING times"
         return int(self._db.execute(again, (mark,)).fetchone()[0])
 
+    def __contains__(self, mark: object) -> bool:
+        return mark in self._in_memory or bool(
+            self._db.execute("SELECT 1 FROM seen WHERE mark = ?", (mark,)).fetchall()
+        )
+
     def close(self) -> None:
         self._db.close()
 

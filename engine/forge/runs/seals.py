@@ -9,8 +9,8 @@ from typing import Any, BinaryIO
 
 from msgspec import MsgspecError, Struct, field, json
 
-from forge.call.recall import digest
 from forge.core import limits
+from forge.core.digests import digest
 from forge.core.errors import Problem, UsageError
 from forge.core.formats import RowFile
 from forge.core.summary import ModelUse, Summary

@@ -1,34 +1,110 @@
-"""Opens the session that rows share: on the job's store for a run, or on none for a single answer."""
+"""Joins a pipeline's steps to its calls: on the job's store for a run, or on none for a single answer."""
 
 import inspect
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from pathlib import Path
 
-from forge.call.governor import Governor
-from forge.call.recall import Recall
-from forge.call.store import Store
+from forge.call.budget import RAISING_THE_COST, Budget
+from forge.call.cache import ReplyCache
+from forge.call.caller import StoredCaller
+from forge.call.scope import CallScope
+from forge.call.service import ModelService
+from forge.core.calls import StepGivenUp
+from forge.core.chat import Image
 from forge.core.errors import CallError, ErrorCode
 from forge.core.hookspecs import Observer
+from forge.pipeline.model import Pipeline
 from forge.plugins import Plugins, setting_up
 from forge.steps.context import Session
+from forge.steps.images import read_image
+from forge.store.replies import RunKind, Store
 
 _LEAST_WORKERS = 1024
+FAILURES_TO_GIVE_UP = 50
+_FREE_FAILURES = (ErrorCode.TEMPLATE, ErrorCode.OVERFLOW, ErrorCode.UNSUPPORTED_CONTENT)
+"""They cost nothing and depend on the row, so they say nothing of the next one."""
+
+
+def calls_for(pipeline: Pipeline, host: ModelService | None = None, outer: Budget | None = None) -> CallScope:
+    """A file with no endpoints or stages of its own shares its host's. Raises UsageError for a bad budget."""
+    config = pipeline.config
+    if host is None or not config.document.data.keys().isdisjoint(("endpoints", "stages")):
+        host = ModelService(config.settings, config.stages, config.plugins)
+    scope = CallScope(host, config.settings, Budget(pipeline.ceilings, outer) if pipeline.ceilings else outer)
+    _check_budget(pipeline, scope)
+    return scope
+
+
+def _check_budget(pipeline: Pipeline, scope: CallScope) -> None:
+    """A budget can be kept only if the most that each call can cost is known."""
+    ceilings, document = pipeline.ceilings, pipeline.config.document
+    if ceilings is None or (ceilings.usd is None and ceilings.tokens is None):
+        return
+    for name, step in (each for variant in pipeline.variants for each in variant.steps.items()):
+        for asker, routes in step.askers:
+            if asker.request.max_tokens is None:
+                hint = "Set it here or in 'defaults', so that the most a call can cost is known."
+                document.report(("steps", name), "the budget needs its max_tokens", hint)
+            for key in RAISING_THE_COST.intersection(asker.request.extra_body or ()):
+                hint = "It could make a call cost more than max_tokens allows."
+                document.report(("steps", name), f"with a budget, its extra_body sets '{key}'", hint)
+            for model in {model for route in routes for model in scope.resolve(route).revisions}:
+                if ceilings.usd is not None and scope.settings.model(model).price is None:
+                    hint = f"Add models: {{{model}: {{price: {{input: 1, output: 5}}}}}}, or price: 0."
+                    document.report(("budget", "usd"), f"'{model}' has no price", hint)
+    document.raise_problems()
+
+
+class LocalControl:
+    """Also stops buying for a step whose first results all fail alike, once the run is sure to fail."""
+
+    def __init__(self, scope: CallScope, may_fail: int = 0) -> None:
+        self._scope = scope
+        self._enough = max(FAILURES_TO_GIVE_UP, may_fail + 1)
+        self._streaks: dict[tuple[str, int], list[ErrorCode] | None] = {}
+        """For each step and combination: its failures, or None once it has had any other result."""
+
+    def scrub(self, text: str) -> str:
+        return self._scope.settings.scrub(text)
+
+    async def read_image(self, name: object, folder: Path) -> Image:
+        return read_image(name, folder)
+
+    def halt(self, cause: CallError) -> None:
+        self._scope.halt()
+
+    def note_result(self, step: str, combination: int, error: CallError | None) -> None:
+        streak = self._streaks.setdefault((step, combination), [])
+        if streak is None or (error and error.code in _FREE_FAILURES):
+            return
+        if error is None or (streak and streak[0] is not error.code):
+            self._streaks[step, combination] = None
+            return
+        streak.append(error.code)
+        if len(streak) == self._enough:
+            message = (
+                f"the first {len(streak):,} results of '{step}' all failed, so its other rows were not asked."
+                f" Mend the cause, or raise max_failed_rows to go on. The last: {self.scrub(error.message)}"
+            )
+            self._scope.given_up[step, combination] = StepGivenUp(error.code, message)
 
 
 @contextmanager
-def stored_session(governor: Governor, recall: Recall, plugins: Plugins) -> Iterator[Session]:
-    with closing(Session(governor, recall, observers_of(plugins), _workers(governor))) as session:
-        recall.store.on_failure = lambda: session.stop(CallError(ErrorCode.ABORTED, "the store failed"))
+def stored_session(scope: CallScope, cache: ReplyCache, plugins: Plugins, may_fail: int) -> Iterator[Session]:
+    caller, control = StoredCaller(scope, cache), LocalControl(scope, may_fail)
+    with closing(Session(caller, control, observers_of(plugins), _workers(scope))) as session:
+        cache.store.on_failure = lambda: session.stop(CallError(ErrorCode.ABORTED, "the store failed"))
         yield session
 
 
 @contextmanager
-def unstored_session(governor: Governor, observers: dict[str, Observer], workers: int) -> Iterator[Session]:
+def unstored_session(scope: CallScope, observers: dict[str, Observer], workers: int) -> Iterator[Session]:
     """Its replies last only as long as it does."""
     with closing(Store(None, None)) as store:
-        store.begin_run()
-        recall = Recall(store, governor.dispatcher.servers)
-        with closing(Session(governor, recall, observers, workers)) as session:
+        store.begin_run(RunKind())
+        caller = StoredCaller(scope, ReplyCache(store, RunKind()))
+        with closing(Session(caller, LocalControl(scope), observers, workers)) as session:
             yield session
 
 
@@ -42,9 +118,9 @@ def observers_of(plugins: Plugins) -> dict[str, Observer]:
     return observers
 
 
-def _workers(governor: Governor) -> int:
+def _workers(scope: CallScope) -> int:
     """Enough rows under way to fill every slot that the settings allow, with as many again waiting."""
-    settings = governor.settings
+    settings = scope.settings
     ceilings = [each.max_concurrent or 0 for each in settings.endpoints]
     ceilings += [each.max_concurrent or 0 for each in settings.models.values()]
     return max(_LEAST_WORKERS, 2 * sum(ceilings))

@@ -8,9 +8,8 @@ from pathlib import Path
 from msgspec import Struct, json
 from msgspec.structs import asdict, replace
 
-from forge.call.budget import Ceilings
 from forge.core.formats import Row
-from forge.core.settings import Endpoint, Settings
+from forge.core.settings import Ceilings, Endpoint, Settings
 from forge.core.summary import ShardNote
 from forge.pipeline.model import Pipeline
 from forge.runs.intake import Intake

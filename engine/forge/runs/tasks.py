@@ -2,20 +2,21 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from pathlib import Path
 from typing import Any
 
-from forge.call.budget import BudgetWithin, Ceilings
-from forge.call.governor import Governor
+from msgspec import json
+
+from forge.call.scope import CallScope
 from forge.core.errors import CallError, ErrorCode, Problem, UsageError, suggest
 from forge.core.formats import Row
 from forge.pipeline.config import Config
 from forge.runs.destinations import Destinations
 from forge.runs.execution import Execution
 from forge.runs.job import Job, JobOptions, aside, open_job
-from forge.runs.runner import Runner
-from forge.runs.sessions import observers_of, unstored_session
+from forge.runs.scheduler import LocalScheduler, OrderedLines, RowQueue
+from forge.runs.sessions import calls_for, observers_of, unstored_session
 
 _CALLS_AT_ONCE = 256
 
@@ -36,26 +37,25 @@ class Tasks:
             raise UnknownTask(Problem(f"there is no task {task_id[:100]!r} in {self.folder}", hint=hint))
         return files[task_id]
 
-    async def execute(self, task_id: str, inputs: Mapping[str, Any], host: Governor, *, fresh: bool) -> Row:
+    async def execute(self, task_id: str, inputs: Mapping[str, Any], host: CallScope, *, fresh: bool) -> Row:
         async with self._job(task_id, inputs, host) as job:
-            execution = Execution(job, Destinations(own_files=False), fresh=fresh, host=host)
+            execution = Execution(job, Destinations(own_files=False), fresh=fresh, host=host.service)
             await execution.run()
             (row,) = execution.rows
         return _if_ok(row)
 
-    async def answer(self, task_id: str, inputs: Mapping[str, Any], host: Governor) -> Row:
+    async def answer(self, task_id: str, inputs: Mapping[str, Any], host: CallScope) -> Row:
         """For a gateway's caller: nothing is stored, no input names a file, and the host's budget holds."""
         for name in (each for each in inputs if each.partition(".")[0] == "_forge"):
             raise UsageError(f"the input {name[:100]!r} is forge's own; rename it")
         async with self._job(task_id, inputs, host) as job:
             _refuse_chosen_images(job)
-            async with job.governor(host) as governor:
-                if outer := host.dispatcher.budget:
-                    governor.dispatcher.budget = BudgetWithin(job.pipeline.ceilings or Ceilings(), outer)
-                return _if_ok(await _unstored_row(job, governor))
+            scope = calls_for(job.pipeline, host.service, host.budget)
+            async with scope.service:
+                return _if_ok(await _unstored_row(job, scope))
 
     @asynccontextmanager
-    async def _job(self, task_id: str, inputs: Mapping[str, Any], host: Governor) -> AsyncIterator[Job]:
+    async def _job(self, task_id: str, inputs: Mapping[str, Any], host: CallScope) -> AsyncIterator[Job]:
         path = await asyncio.to_thread(self.find, task_id)
         async with aside(open_job(JobOptions(path, [inputs], host=host.settings))) as job:
             if job.size != 1:
@@ -71,11 +71,12 @@ def _refuse_chosen_images(job: Job) -> None:
             raise UsageError(f"{name}: 'images' is a template, so a caller could choose a local file")
 
 
-async def _unstored_row(job: Job, governor: Governor) -> Row:
-    rows: list[Row] = []
-    with unstored_session(governor, observers_of(job.pipeline.config.plugins), _CALLS_AT_ONCE) as session:
-        await Runner(job, session, bool, lambda _, row: rows.append(row)).run(asyncio.Event())
-    return rows[0]
+async def _unstored_row(job: Job, scope: CallScope) -> Row:
+    with unstored_session(scope, observers_of(job.pipeline.config.plugins), _CALLS_AT_ONCE) as session:
+        lines: list[bytes] = []
+        with closing(OrderedLines(lines.append)) as sink:
+            await RowQueue(job, scope, session, [sink]).run(LocalScheduler(), asyncio.Event())
+    return json.decode(lines[0], type=dict)
 
 
 def _if_ok(row: Row) -> Row:

@@ -24,7 +24,7 @@ from forge.serve.reloading import keep_current
 def build_app(host: Host) -> web.Application:
     app = web.Application(middlewares=[guard], client_max_size=limits.REQUEST_BYTES)
     app[HOST] = host
-    app.cleanup_ctx.append(_governing)
+    app.cleanup_ctx.append(_serving)
     app.on_response_prepare.append(add_security_headers)
     status_api.install(app)
     tasks_api.install(app)
@@ -37,8 +37,8 @@ def build_app(host: Host) -> web.Application:
     return app
 
 
-async def _governing(app: web.Application) -> AsyncIterator[None]:
-    async with app[HOST].governor:
+async def _serving(app: web.Application) -> AsyncIterator[None]:
+    async with app[HOST].service:
         reloading = asyncio.create_task(keep_current(app[HOST]))
         yield
         reloading.cancel()

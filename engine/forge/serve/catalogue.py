@@ -2,7 +2,7 @@
 
 import asyncio
 
-from forge.call.governor import Governor
+from forge.call.service import ModelService
 from forge.core.errors import CallError
 from forge.core.servers import ServerInfo
 from forge.core.settings import Endpoint, Settings
@@ -19,20 +19,20 @@ def declared_models(settings: Settings) -> dict[str, str]:
     return owners | {model: "forge" for model in settings.models if model not in owners}
 
 
-async def offered_models(governor: Governor) -> dict[str, str]:
+async def offered_models(service: ModelService) -> dict[str, str]:
     """The declared models, then those that endpoints list."""
-    owners = declared_models(governor.settings)
-    endpoints = [each for each in by_priority(governor.settings) if each.models is None]
-    servers = await asyncio.gather(*(listing_of(each, governor) for each in endpoints))
+    owners = declared_models(service.settings)
+    endpoints = [each for each in by_priority(service.settings) if each.models is None]
+    servers = await asyncio.gather(*(listing_of(each, service) for each in endpoints))
     for endpoint, server in zip(endpoints, servers, strict=True):
         for model in (server and server.models) or ():
             owners.setdefault(model.id, endpoint.id)
     return owners
 
 
-async def listing_of(endpoint: Endpoint, governor: Governor) -> ServerInfo | None:
+async def listing_of(endpoint: Endpoint, service: ModelService) -> ServerInfo | None:
     """None if the server does not answer, or is an embedded one that is not running."""
-    servers = governor.dispatcher.servers
+    servers = service.servers
     if endpoint.runtime is not None and not servers.embedded(endpoint.runtime).is_running:
         return None
     try:

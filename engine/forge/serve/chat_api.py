@@ -76,7 +76,7 @@ def _id(request: web.Request) -> int:
 
 
 async def _choices(request: web.Request, archive: Archive) -> web.Response:
-    return _json(await choices(request.app[HOST].config, request.app[HOST].governor))
+    return _json(await choices(request.app[HOST].config, request.app[HOST].calls))
 
 
 async def _chats(request: web.Request, archive: Archive) -> web.Response:
@@ -103,7 +103,8 @@ async def _delete(request: web.Request, archive: Archive) -> web.Response:
 
 async def _reply(request: web.Request, archive: Archive) -> web.StreamResponse:
     host, prompt, live = request.app[HOST], await _body(request, Prompt), LiveHtml()
-    turn = Turn(host.config, host.governor, _id(request), prompt, live.add)
+    await host.admission.check(prompt.model or None)
+    turn = Turn(host.config, host.calls, _id(request), prompt, live.add)
     response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
     await response.prepare(request)
     # The reply never waits for the client, so a slow one holds no slot.

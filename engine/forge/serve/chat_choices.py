@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from forge.call.governor import Governor
+from forge.call.scope import CallScope
 from forge.chat.records import Choices
 from forge.core.errors import CallError, UsageError
 from forge.core.settings import Route
@@ -10,9 +10,9 @@ from forge.pipeline.config import Config
 from forge.serve.catalogue import offered_models
 
 
-async def choices(config: Config, governor: Governor) -> Choices:
+async def choices(config: Config, scope: CallScope) -> Choices:
     defaults, first = config.section("defaults"), None
     with suppress(CallError, UsageError):  # The endpoints may have no one default.
-        first = governor.itinerary(Route(defaults.get("model"))).first_model
-    models = dict.fromkeys(filter(None, (first, *await offered_models(governor))))
+        first = scope.resolve(Route(defaults.get("model"))).first_model
+    models = dict.fromkeys(filter(None, (first, *await offered_models(scope.service))))
     return Choices(list(models), list(config.presets), first or None, defaults.get("preset"))

@@ -7,8 +7,8 @@ from typing import Any
 
 from aiohttp import web
 
-from forge.call.breaker import Breaker
-from forge.call.governor import Governor
+from forge.call.breakers import Breaker
+from forge.call.service import ModelService
 from forge.core.errors import CallError, ErrorCode
 from forge.core.servers import ServerInfo
 from forge.core.settings import Endpoint
@@ -28,7 +28,7 @@ class Lookout:
         self._found: dict[Endpoint, tuple[float, Found]] = {}
         self._looking: dict[Endpoint, asyncio.Task[None]] = {}
 
-    async def at(self, endpoint: Endpoint, governor: Governor) -> Found:
+    async def at(self, endpoint: Endpoint, service: ModelService) -> Found:
         """None for a server that is slow to say, and for an embedded one, which asking would start."""
         if endpoint.runtime is not None:
             return None
@@ -36,15 +36,15 @@ class Lookout:
         if monotonic() - when > _LOOK_SECONDS and endpoint not in self._looking:
             if monotonic() - when > 3 * _LOOK_SECONDS:
                 self._found.pop(endpoint, None)  # Too old to show meanwhile.
-            task = self._looking[endpoint] = asyncio.create_task(self._look(endpoint, governor))
+            task = self._looking[endpoint] = asyncio.create_task(self._look(endpoint, service))
             await asyncio.wait([task], timeout=_PATIENCE_SECONDS)
         return self._found.get(endpoint, _NEVER)[1]
 
-    async def _look(self, endpoint: Endpoint, governor: Governor) -> None:
+    async def _look(self, endpoint: Endpoint, service: ModelService) -> None:
         # Without this, discovery would answer for a dead server with its last listing.
-        governor.stages.discovery.forget(endpoint)
+        service.stages.discovery.forget(endpoint)
         try:
-            found: Found = await governor.stages.discovery.discover(endpoint)
+            found: Found = await service.stages.discovery.discover(endpoint)
         except CallError as error:
             found = error
         finally:
@@ -57,9 +57,9 @@ def install(app: web.Application) -> None:
 
     async def endpoints(request: web.Request) -> web.Response:
         host = request.app[HOST]
-        governor = host.governor
-        listed = governor.settings.endpoints
-        found = await asyncio.gather(*(lookout.at(each, governor) for each in listed))
+        service = host.service
+        listed = service.settings.endpoints
+        found = await asyncio.gather(*(lookout.at(each, service) for each in listed))
         views = [_view(*each, host) for each in zip(listed, found, strict=True)]
         return web.json_response({"endpoints": views})
 
@@ -67,21 +67,21 @@ def install(app: web.Application) -> None:
 
 
 def _view(endpoint: Endpoint, found: Found, host: Host) -> dict[str, Any]:
-    governor, scrub = host.governor, host.scrub
+    service, scrub = host.service, host.scrub
     server = found if isinstance(found, ServerInfo) else None
     fault = found if isinstance(found, CallError) else None
-    breakers = governor.dispatcher.breakers.of(endpoint)
+    breakers = service.breakers.of(endpoint)
     # A gateway makes a breaker for any name that a caller tries; those that it lacks say nothing of it.
     declared = endpoint.models or ([endpoint.model] if endpoint.model else [])
     used = [name for name, breaker in breakers.items() if _matters(breaker)]
     models = {name: breakers.get(name) for name in (*declared, *used)}
-    waiting = getattr(governor.stages.semaphore, "waiting", None)
+    waiting = getattr(service.stages.semaphore, "waiting", None)
     return {
         "id": endpoint.id,
         "host": scrub(endpoint.host),
         "kind": "llama.cpp" if endpoint.runtime else server and server.kind,
         "priority": endpoint.priority,
-        "health": _embedded_health(endpoint, governor) or _health(found, list(filter(None, models.values()))),
+        "health": _embedded_health(endpoint, service) or _health(found, list(filter(None, models.values()))),
         "fault": fault and scrub(str(fault)),
         "listed": len(server.models) if server and server.models is not None else None,
         "max_concurrent": endpoint.max_concurrent,
@@ -110,8 +110,8 @@ def _state(breaker: Breaker | None) -> str:
     return "out" if breaker.is_out else "half-open" if breaker.probe_is_due else "open"
 
 
-def _embedded_health(endpoint: Endpoint, governor: Governor) -> str | None:
-    return governor.dispatcher.servers.embedded(endpoint.runtime).status if endpoint.runtime else None
+def _embedded_health(endpoint: Endpoint, service: ModelService) -> str | None:
+    return service.servers.embedded(endpoint.runtime).status if endpoint.runtime else None
 
 
 def _health(found: Found, breakers: list[Breaker]) -> str:

@@ -1,17 +1,16 @@
-"""What every request shares: the file's settings and the one governor."""
+"""What every request shares: the file's settings and the one model service."""
 
 import time
 from pathlib import Path
 
 from aiohttp import web
 
-from forge.call.governor import Governor
 from forge.core.scrubbing import scrubbed_as_logged
 from forge.pipeline.config import Config, read_config
 from forge.pipeline.environment import Environment
 from forge.pipeline.registry import registry_file
 from forge.runs.tasks import Tasks
-from forge.serve.governing import GatewayGovernor
+from forge.serve.admission import Admission, callers_scope
 from forge.serve.managed import ManagedModel
 
 KEY_VARIABLE = "FORGE_API_KEY"
@@ -27,7 +26,9 @@ class Host:
         self._may_be_empty = True
         self.config = self.read()
         """The last good settings. Read it anew for each request."""
-        self.governor: Governor = GatewayGovernor(self.config)
+        self.calls = callers_scope(self.config)
+        self.service = self.calls.service
+        self.admission = Admission(self.service)
         self._may_be_empty = not self.config.settings.endpoints  # An edit that loses them all is a bad one.
         self.runtime = ManagedModel(self)
         self.tasks = Tasks(self.config)
@@ -44,7 +45,7 @@ class Host:
         return config
 
     def adopt(self, config: Config) -> None:
-        self.governor.stages.prepare_dialects(config.settings.endpoints)
+        self.service.stages.prepare_dialects(config.settings.endpoints)
         self.config, self.tasks = config, Tasks(config)
         self.key = config.environment.get(KEY_VARIABLE) or self.key  # An edit never opens the gateway.
         self.runtime.adopt_file()

@@ -25,17 +25,17 @@ class ManagedModel:
         self._host = host
         self._path = host.config.store_folder / "runtime.json"
         self._saved = load(self._path, SavedRuntime)
-        self._embedded = host.governor.dispatcher.servers.embedded
+        self._embedded = host.service.servers.embedded
         self._in_use: dict[RuntimeSpec, Endpoint] = {}
         self._remote_answered = False
         # A swap lets breakers that opened while the model was down try it again at once.
-        self.manager = Manager(on_ready=lambda: host.governor.swap(host.config.settings))
+        self.manager = Manager(on_ready=lambda: host.service.swap(host.config.settings))
         self.endpoint: Endpoint | None = None
         self._fault: str | None = None
         self.adopt_file()
 
     def adopt_file(self) -> None:
-        """Call this whenever the host has a new config. It gives the governor the resulting settings."""
+        """Call this whenever the host has a new config. It gives the service the resulting settings."""
         self._file: Settings = self._host.config.settings
         self._declared = next((each for each in self._file.endpoints if each.runtime), None)
         try:
@@ -87,7 +87,7 @@ class ManagedModel:
             return "error", self._fault
         if self.endpoint is None or self.endpoint.runtime:
             return self.manager.status, self.manager.server.last_error if self.manager.server else None
-        servers = self._host.governor.dispatcher.servers
+        servers = self._host.service.servers
         servers.forget(self.endpoint)
         try:
             _, server = await servers.reach(self.endpoint)
@@ -132,7 +132,7 @@ class ManagedModel:
         placed = (endpoint if each is self._declared else each for each in listed)
         settings = replace(self._file, endpoints=tuple(filter(None, placed)))
         self._host.config.settings = settings
-        self._host.governor.swap(settings)
+        self._host.service.swap(settings)
         before, self._in_use = self._in_use, {e.runtime: e for e in settings.endpoints if e.runtime}
         for spec in self._in_use.keys() - before.keys():
             self._embedded(spec).refusal = None
@@ -141,7 +141,7 @@ class ManagedModel:
         self.manager.choose(self._embedded(endpoint.runtime) if endpoint and endpoint.runtime else None)
 
     def _busy_test(self, endpoint: Endpoint) -> Callable[[], bool]:
-        breakers = self._host.governor.dispatcher.breakers.of(endpoint)
+        breakers = self._host.service.breakers.of(endpoint)
         return lambda: any(breaker.in_flight for breaker in breakers.values())
 
 

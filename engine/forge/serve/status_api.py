@@ -21,14 +21,14 @@ def install(app: web.Application) -> None:
 
 
 async def _models(request: web.Request) -> web.Response:
-    owners = await offered_models(request.app[HOST].governor)
+    owners = await offered_models(request.app[HOST].service)
     names: list[str | None] = [*owners] or [None]
     page = {"object": "list", "has_more": False, "first_id": names[0], "last_id": names[-1]}
     return web.json_response(page | {"data": [_entry(*each) for each in owners.items()]})
 
 
 async def _model(request: web.Request) -> web.Response:
-    name, owners = request.match_info["id"], await offered_models(request.app[HOST].governor)
+    name, owners = request.match_info["id"], await offered_models(request.app[HOST].service)
     if name not in owners:
         raise Refusal(404, f"there is no model {name!r}", code="model_not_found")
     return web.json_response(_entry(name, owners[name]))
@@ -43,7 +43,7 @@ def _entry(name: str, owner: str) -> dict[str, Any]:
 
 async def _health(request: web.Request) -> web.Response:
     host = request.app[HOST]
-    endpoints = by_priority(host.governor.settings)
+    endpoints = by_priority(host.service.settings)
     model = host.config.section("defaults").get("model")
     model = model or next((each.model for each in endpoints if each.model), None)
     states = await asyncio.gather(*(_state(each, model, host) for each in endpoints))
@@ -62,12 +62,12 @@ async def _health(request: web.Request) -> web.Response:
 
 async def _state(endpoint: Endpoint, model: str | None, host: Host) -> tuple[bool, bool]:
     """Whether the endpoint is up, and whether it has `model` ready."""
-    governor = host.governor
-    server = await listing_of(endpoint, governor)
-    breakers = governor.dispatcher.breakers.of(endpoint).values()
+    service = host.service
+    server = await listing_of(endpoint, service)
+    breakers = service.breakers.of(endpoint).values()
     # One that is out for a model may only have been asked for a name that it lacks.
     is_failing = any(each.opened_at is not None and not each.is_out for each in breakers)
-    if is_failing or endpoint.id in governor.health.faults:
+    if is_failing or endpoint.id in service.health.faults:
         return False, False
     if server is None or model is None:
         return server is not None or endpoint.runtime is not None, False
@@ -79,4 +79,4 @@ async def _state(endpoint: Endpoint, model: str | None, host: Host) -> tuple[boo
 
 
 async def _metrics(request: web.Request) -> web.Response:
-    return web.Response(body=request.app[HOST].governor.stages.metrics.exposition(), headers=PROMETHEUS_TEXT)
+    return web.Response(body=request.app[HOST].service.stages.metrics.exposition(), headers=PROMETHEUS_TEXT)

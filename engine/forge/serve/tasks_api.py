@@ -21,7 +21,7 @@ async def _run(request: web.Request) -> web.Response:
     except (ValueError, RecursionError) as error:
         raise Refusal(400, f"the body must be a JSON object of the task's inputs: {error}") from None
     try:
-        row = await host.tasks.answer(request.match_info["id"], inputs, host.governor)
+        row = await host.tasks.answer(request.match_info["id"], inputs, host.calls)
     except UnknownTask as error:
         raise Refusal(404, str(error), code="task_not_found") from None
     return web.Response(body=json.encode(row), content_type="application/json")

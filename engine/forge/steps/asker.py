@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from forge.call.governor import FailedEarlier
+from forge.core.calls import AskOptions, FailedEarlier
 from forge.core.chat import Message, Reply, Request
 from forge.core.errors import CallError, ErrorCode
 from forge.core.events import StreamEvent
@@ -53,7 +53,7 @@ class ModelAsker(Struct):
     ) -> tuple[Any, Reply]:
         """The value, and the reply that gave it."""
         schema = self.schema(context.names) if self.schema else None
-        seed = None if self.request.seed is None else self.request.seed + context.sample
+        seed = None if self.request.seed is None else self.request.seed + context.lineage.sample
         request = replace(self.request, messages=messages, seed=seed, schema=schema and schema.schema)
         size = 0
         for message in messages:
@@ -88,25 +88,16 @@ class ModelAsker(Struct):
         fresh: bool,
     ) -> tuple[Any, Reply]:
         session, route = context.session, self.route(context.names)
+        how = AskOptions(context.lineage, fresh, context.may_fail, self.allow_truncated, listener)
         while True:
-            reply = await session.governor.ask(
-                request,
-                route,
-                session.recall,
-                context.identity,
-                fresh=fresh,
-                may_fail=context.may_fail,
-                allow_truncated=self.allow_truncated,
-                listener=listener,
-                row=context.row,
-            )
+            reply = await session.caller.ask(request, route, how)
             talk.replies.append(reply)
             if listener:
                 listener.finish(reply)
             if session.observers:
                 context.emit("reply-received", request=request, reply=reply)
             if reply.tool_calls:
-                answers = await self._use_tools(context, request, talk, fresh)
+                answers = await self._use_tools(context, request, talk, how)
             else:
                 try:
                     value = self._value(reply, schema, context)
@@ -126,22 +117,26 @@ class ModelAsker(Struct):
         return value, reply
 
     async def _use_tools(
-        self, context: Context, request: Request, talk: Record, fresh: bool
+        self, context: Context, request: Request, talk: Record, how: AskOptions
     ) -> list[Message]:
         if not self.tools:
             raise _Unusable(ErrorCode.INVALID_OUTPUT, "the model called a tool, but the step has none")
         if len(talk.replies) - talk.repairs > self.max_turns:
             message = f"the model was still calling tools after {self.max_turns} turns (max_turns)"
             raise _Unusable(ErrorCode.STEP, message)
-        calls = enumerate(talk.replies[-1].tool_calls)
-        return await asyncio.gather(
-            *(answer_call(call, place, self.tools, request, context, fresh=fresh) for place, call in calls)
+        calls = talk.replies[-1].tool_calls
+        answers = await asyncio.gather(
+            *(answer_call(call, place, self.tools, request, context, how) for place, call in enumerate(calls))
         )
+        failed = [(call, answer) for call, answer in zip(calls, answers, strict=True) if answer.is_error]
+        talk.tool_errors += tuple(f"{call.name}: {answer.content}" for call, answer in failed)
+        return answers
 
     def _value(self, reply: Reply, schema: AnswerSchema | None, context: Context) -> Any:
+        step = context.lineage.step
         value = schema.parse(reply.text) if schema else reply.text
-        if self.ensure is not None and not self.ensure({**context.names, context.step: value}):
-            raise Miss(f"The reply, as `{context.step}`, must meet this condition: {self.ensure.source}")
+        if self.ensure is not None and not self.ensure({**context.names, step: value}):
+            raise Miss(f"The reply, as `{step}`, must meet this condition: {self.ensure.source}")
         return value
 
 

@@ -8,53 +8,62 @@ from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
-from typing import Any
-from weakref import WeakValueDictionary
+from typing import Any, Protocol
 
 from msgspec import Struct
 
-from forge.call.governor import Governor
-from forge.call.recall import Recall, digest
+from forge.core.calls import Caller, Lineage
 from forge.core.chat import Image, Reply
+from forge.core.digests import digest
 from forge.core.errors import CallError
 from forge.core.events import RunEvent
 from forge.core.hookspecs import Observer
 from forge.steps.crew import Window
-from forge.steps.images import read_image
 
 log = logging.getLogger("forge")
 
 _THREADS = 32
 
 
+class RunControl(Protocol):
+    """What rows need of their run, which is in another process for a Ray worker."""
+
+    def scrub(self, text: str) -> str: ...
+
+    async def read_image(self, name: object, folder: Path) -> Image: ...
+
+    def halt(self, cause: CallError) -> None:
+        """No more calls are to be sent."""
+
+    def note_result(self, step: str, combination: int, error: CallError | None) -> None:
+        """How a step that asks a model ended for one row."""
+
+
 class Session:
     """What all the rows of a run share."""
 
     def __init__(
-        self, governor: Governor, recall: Recall, observers: dict[str, Observer], workers: int
+        self, caller: Caller, control: RunControl, observers: dict[str, Observer], workers: int
     ) -> None:
-        self.governor = governor
-        self.recall = recall
+        self.caller = caller
+        self.control = control
         self.observers = observers
         self.window = Window(workers)
         # Not the loop's own pool, which name look-ups and token counts need.
         self.threads = ThreadPoolExecutor(_THREADS, "forge-step")
-        self.tool_locks = WeakValueDictionary[bytes, asyncio.Lock]()
         self._failed_observers: set[str] = set()
         self.stopped_by: CallError | None = None
         self.stopping = asyncio.Event()
 
     def stop(self, cause: CallError) -> None:
         """Send nothing more. The first cause is the one reported."""
-        self.stopped_by = self.stopped_by or cause
-        self.governor.dispatcher.is_halted = True
-        self.stopping.set()
+        if self.stopped_by is None:
+            self.stopped_by = cause
+            self.control.halt(cause)
+            self.stopping.set()
 
     def close(self) -> None:
         self.threads.shutdown(wait=False, cancel_futures=True)
-
-    async def read_image(self, name: object, folder: Path) -> Image:
-        return read_image(name, folder)
 
     def emit(self, event: RunEvent) -> None:
         for name, observer in self.observers.items():
@@ -71,10 +80,12 @@ class Record(Struct):
 
     replies: list[Reply] = []
     repairs: int = 0
+    tool_errors: tuple[str, ...] = ()
 
     def add(self, other: Record) -> None:
         self.replies += other.replies
         self.repairs += other.repairs
+        self.tool_errors += other.tool_errors
 
     def entry(self) -> dict[str, Any]:
         """The step's entry in `_forge.steps`. It does not depend on the order in which replies came."""
@@ -99,24 +110,22 @@ class Record(Struct):
             entry["fallback_from"] = lead.fallback_from
         if self.repairs:
             entry["repairs"] = self.repairs
+        if self.tool_errors:
+            entry["tool_errors"] = sorted(self.tool_errors)
         return entry
 
 
 class Context(Struct):
     session: Session
     names: dict[str, Any]
-    row: int
-    step: str
-    identity: tuple[Any, ...]
-    """Whose answer this is, in terms that survive reordering rows and editing the pipeline."""
+    lineage: Lineage
     record: Record
-    sample: int = 0
     may_fail: bool = False
     """The step may do without this answer, so one that failed in an earlier run is not yet asked again."""
 
     @property
     def branch(self) -> str:
-        return digest(self.identity).hex()
+        return digest(self.lineage.path).hex()
 
     @property
     def observed(self) -> bool:
@@ -124,7 +133,7 @@ class Context(Struct):
 
     def emit(self, type: str, **data: Any) -> None:
         if self.session.observers:
-            self.session.emit(RunEvent(type, data, self.row, self.step))
+            self.session.emit(RunEvent(type, data, self.lineage.row, self.lineage.step))
 
     async def call(self, function: Callable[..., Any], /, **arguments: Any) -> Any:
         if inspect.iscoroutinefunction(function):

@@ -8,10 +8,9 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from forge.call.governor import FailedEarlier
-from forge.call.journey import RunStopped
-from forge.call.recall import digest
 from forge.core import limits
+from forge.core.calls import FailedEarlier, Lineage, RunStopped, leaves_pending
+from forge.core.digests import digest
 from forge.core.errors import CallError, ErrorCode
 from forge.steps.context import Context, Record
 from forge.steps.crew import share
@@ -19,8 +18,10 @@ from forge.templating.compiler import Expression
 from forge.templating.values import SKIPPED, NeedsSkippedStep, plain, shown
 
 
-def leaves_pending(error: CallError) -> bool:
-    return isinstance(error, RunStopped) or error.code in (ErrorCode.BUDGET, ErrorCode.ABORTED)
+def _sampled(lineage: Lineage, sample: int, place: int) -> Lineage:
+    # The first sample is the plain step's reply, so adding `samples` reuses it.
+    branch = (*lineage.branch, sample) if sample else lineage.branch
+    return replace(lineage, branch=branch, sample=sample, position=lineage.position + place)
 
 
 class Node(Struct, eq=False):
@@ -48,11 +49,11 @@ class Node(Struct, eq=False):
 
     def _branches(self, context: Context) -> list[Context]:
         branches = [context] if self.for_each is None else self._items(self.for_each, context)
-        # The first sample is the plain step's reply, so adding `samples` reuses it.
+        samples = self.samples or 1
         return [
-            replace(branch, sample=sample, identity=(*branch.identity, sample)) if sample else branch
-            for branch in branches
-            for sample in range(self.samples or 1)
+            replace(branch, lineage=_sampled(branch.lineage, sample, item * samples + sample))
+            for item, branch in enumerate(branches)
+            for sample in range(samples)
         ]
 
     def _items(self, for_each: Expression, context: Context) -> list[Context]:
@@ -68,7 +69,9 @@ class Node(Struct, eq=False):
         for item in items:
             seen[mark := digest(item)] += 1
             names = {**context.names, "item": null if item is None else item}
-            branches.append(replace(context, names=names, identity=(*context.identity, mark, seen[mark])))
+            branches.append(
+                replace(context, names=names, lineage=replace(context.lineage, branch=(mark, seen[mark])))
+            )
         return branches
 
     async def _fan_out(self, branches: list[Context], when: Expression | None) -> list[Any]:

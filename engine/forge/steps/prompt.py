@@ -52,7 +52,7 @@ class PromptStep(Struct):
     async def _images(self, context: Context) -> tuple[Image, ...]:
         found = [image(context.names) for image in self.images]
         paths = [path for each in found for path in (each if isinstance(each, list) else [each])]
-        return tuple([await context.session.read_image(path, self.folder) for path in paths])
+        return tuple([await context.session.control.read_image(path, self.folder) for path in paths])
 
 
 def _checked(messages: list[Message], images: tuple[Image, ...]) -> tuple[Message, ...]:

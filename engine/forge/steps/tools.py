@@ -1,6 +1,5 @@
 """Typed Python functions as tools for a model."""
 
-import asyncio
 import inspect
 import re
 import typing
@@ -10,8 +9,9 @@ from typing import Any
 
 import msgspec
 
-from forge.call.recall import digest
+from forge.core.calls import AskOptions, Work
 from forge.core.chat import Message, Request, ToolCall, ToolSpec
+from forge.core.digests import digest
 from forge.core.errors import UsageError, suggest
 from forge.steps.context import Context
 from forge.templating.values import as_text
@@ -75,12 +75,13 @@ def _is_for_refs(key: str, value: Any) -> bool:
 
 
 async def answer_call(
-    call: ToolCall, place: int, tools: dict[str, Tool], request: Request, context: Context, *, fresh: bool
+    call: ToolCall, place: int, tools: dict[str, Tool], request: Request, context: Context, how: AskOptions
 ) -> Message:
     """A tool's result, or its error, for the model. Results are stored, so a rerun replays the same talk."""
     session, tool = context.session, tools.get(call.name)
-    whose = None if request.temperature == 0 else context.identity
-    key = digest((request.messages, call, place, whose, tool.version if tool else list(tools)))
+    work = Work(
+        (request.messages, call, place), tool.version if tool else list(tools), request.temperature == 0
+    )
 
     async def run() -> Message:
         try:
@@ -89,12 +90,10 @@ async def answer_call(
             text, is_error = await tool.run(call.arguments, context), False
         except (Exception, SystemExit) as error:
             text, is_error = f"{type(error).__name__}: {error}", True
-        text = session.governor.settings.scrub(text).encode(errors="replace").decode()
+        text = session.control.scrub(text).encode(errors="replace").decode()
         return Message("tool", text, tool_call_id=call.id, is_error=is_error)
 
-    # Rows that share a reply share its tools' results, as only one can be stored.
-    async with session.tool_locks.setdefault(key, asyncio.Lock()):
-        result = await session.recall.tool_result(key, run, fresh=fresh)
+    result = await session.caller.stored(work, run, how)
     if context.observed:
         outcome = {"result": result.content, "is_error": result.is_error, "branch": context.branch}
         context.emit("tool-completed", tool=call.name, arguments=call.arguments, **outcome)

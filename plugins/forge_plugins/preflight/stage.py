@@ -5,8 +5,20 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
-from forge import CallError, Discovery, ErrorCode, ModelInfo, Preflight, Reply, Request, StageContext, Target
+from forge import (
+    CallError,
+    Dialect,
+    Discovery,
+    ErrorCode,
+    ModelInfo,
+    Preflight,
+    Reply,
+    Request,
+    StageContext,
+    Target,
+)
 from forge_plugins.autoload import request_load
 from forge_plugins.discovery.asking import Line
 from forge_plugins.preflight.content import check_content
@@ -77,7 +89,7 @@ class WindowPreflight:
         with suppress(CallError):  # The dialect may refuse to build the request.
             if (exact := await self._counts.count(request, target)) is not None:
                 return exact
-        name = None
+        name, request = None, self._as_sent(request, target)
         with suppress(CallError):  # `check` reports a misspelt tokenizer.
             name = own_encoding(target.model, target.settings.tokenizer)
         return await asyncio.to_thread(estimate, request, target, await self._encoding(name, target))
@@ -89,13 +101,21 @@ class WindowPreflight:
 
     async def _count_here(self, request: Request, target: Target, window: Window) -> tuple[int, str]:
         """A count that is safe to refuse on, and how to say it."""
-        name = own_encoding(target.model, target.settings.tokenizer)
+        name, request = own_encoding(target.model, target.settings.tokenizer), self._as_sent(request, target)
         must_estimate = not refuses_reliably(target) or (name and _only_forge_knows_window(target))
         if must_estimate and (encoding := await self._encoding(name, target)):
             tokens = await asyncio.to_thread(estimate, request, target, encoding)
             return tokens, f"about {tokens:,}"
         tokens = await asyncio.to_thread(fewest_input_tokens, request, window.room)
         return tokens, f"at least {tokens:,}"
+
+    def _as_sent(self, request: Request, target: Target) -> Request:
+        """With the words that the dialect adds, such as a schema that the server cannot be given."""
+        if target.endpoint.url and (request.schema is not None or request.reasoning_budget is not None):
+            dialect: Dialect = self._context.stage(f"translation:{target.api}")
+            with suppress(CallError):
+                return replace(request, messages=dialect.build(request, target).messages or request.messages)
+        return request
 
     async def _encoding(self, name: str | None, target: Target) -> Encoding | None:
         return await self._tokenizers.get(name or FOR_OTHER_MODELS, download=not target.endpoint.is_local)

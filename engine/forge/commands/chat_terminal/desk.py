@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import ValidationError, convert
 
 from forge.api.portal import Portal
-from forge.call.governor import Governor
+from forge.call.scope import CallScope
 from forge.chat.archive import Archive
 from forge.chat.events import ChatEvent
 from forge.chat.records import Prompt, Status
@@ -28,13 +28,13 @@ class Desk:
     def __init__(
         self,
         config: Config,
-        governor: Governor,
+        scope: CallScope,
         portal: Portal,
         model: str | None,
         preset: str | None,
         agent: bool,
     ) -> None:
-        self.config, self.governor, self.portal = config, governor, portal
+        self.config, self.scope, self.portal = config, scope, portal
         self.model, self.preset, self.agent = model, preset, agent
         self.archive = Archive(config.store_folder)
         self.chat: int | None = None
@@ -68,7 +68,7 @@ class Desk:
     def _turn(self, prompt: Prompt, events: SimpleQueue[ChatEvent | None]) -> Turn:
         chat = self.chat or self.archive.begin().id
         try:
-            turn = Turn(self.config, self.governor, chat, prompt, events.put)
+            turn = Turn(self.config, self.scope, chat, prompt, events.put)
         except UsageError:
             if self.chat is None:
                 self.archive.delete(chat)

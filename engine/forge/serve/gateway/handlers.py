@@ -7,7 +7,7 @@ from typing import Any
 from aiohttp import web
 from msgspec import json
 
-from forge.call.exchange import Listener
+from forge.core.calls import Listener
 from forge.core.chat import Reply
 from forge.core.servers import Target
 from forge.core.settings import Route
@@ -37,7 +37,8 @@ class Gateway:
 
     async def count_tokens(self, request: web.Request) -> web.Response:
         asked = anthropic_request.read(await request.read())
-        tokens, target = await self._host.governor.count(asked.request, self._route(asked))
+        target = await self._host.calls.first_target(await self._route(asked))
+        tokens = await self._host.service.stages.preflight.count(asked.request, target)
         return _response({"input_tokens": tokens}, target.endpoint.id, target.model)
 
     async def _answer(self, request: web.Request, asked: Asked, writer: Writer) -> web.StreamResponse:
@@ -65,10 +66,11 @@ class Gateway:
             sent = perf_counter()
             return partial(stream.say, target) if stream else None
 
-        reply = await self._host.governor.relay(asked.request, self._route(asked), listen)
+        reply = await self._host.calls.live(asked.request, await self._route(asked), listen)
         return reply, round(reply.usage.output_tokens / (perf_counter() - sent), 2) if reply.usage else 0
 
-    def _route(self, asked: Asked) -> Route:
+    async def _route(self, asked: Asked) -> Route:
+        await self._host.admission.check(asked.model or None)
         return Route(asked.model or self._host.config.section("defaults").get("model"))
 
 

@@ -54,7 +54,7 @@ def build_request(request: Request, target: Target, refused: Refused) -> HttpReq
     body = {"model": target.model, **conversation(messages, shared if caches else 0), **controls}
     body = prompting.merged({**body, "stream": endpoint.stream}, request.extra_body)
     headers = key_headers(endpoint, "anthropic")
-    return HttpRequest(anthropic_url(endpoint, "messages"), headers, body, bool(body["stream"]))
+    return HttpRequest(anthropic_url(endpoint, "messages"), headers, body, bool(body["stream"]), messages)
 
 
 def _shared_prefix(request: Request, system_with_notes: str) -> int:

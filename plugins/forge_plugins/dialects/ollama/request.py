@@ -31,12 +31,16 @@ def build_request(request: Request, target: Target, refused: Refused) -> HttpReq
     if request.tools and (tools := prompting.offered_tools(request, target)[0]):
         controls["tools"] = [prompting.function_spec(tool) for tool in tools]
 
-    messages = _messages(prompting.with_notes(request.messages, notes, refused))
+    messages = prompting.with_notes(request.messages, notes, refused)
     endpoint = target.endpoint
-    body = {"model": target.model, "messages": messages, **controls, "stream": endpoint.stream}
+    body = {"model": target.model, "messages": _messages(messages), **controls, "stream": endpoint.stream}
     body = prompting.merged(body, request.extra_body)
     return HttpRequest(
-        native_url(endpoint, "api/chat"), key_headers(endpoint, "ollama"), body, bool(body["stream"])
+        native_url(endpoint, "api/chat"),
+        key_headers(endpoint, "ollama"),
+        body,
+        bool(body["stream"]),
+        messages,
     )
 
 

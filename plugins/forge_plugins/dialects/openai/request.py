@@ -41,7 +41,7 @@ def build_request(request: Request, target: Target, refused: Refused) -> HttpReq
     body = prompting.merged(body, request.extra_body)
     if not body["stream"]:
         body.pop("stream_options", None)
-    return HttpRequest(_url(target), key_headers(endpoint, "openai"), body, bool(body["stream"]))
+    return HttpRequest(_url(target), key_headers(endpoint, "openai"), body, bool(body["stream"]), messages)
 
 
 def field_names(flavour: Flavour, refused: Refused) -> Mapping[str, str]:

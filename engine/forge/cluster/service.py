@@ -11,6 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from forge.cluster.post import DRIVER, Mailbox
+from forge.core.calls import AskOptions, Work
 from forge.core.chat import Image, Message, Reply, Request
 from forge.core.errors import CallError
 from forge.core.formats import Row
@@ -24,7 +25,7 @@ class _NotStored(Exception):
     pass
 
 
-class Desk:
+class DriverService:
     """Workers name its `on_` methods. Those that they wait for are async."""
 
     def __init__(
@@ -105,7 +106,7 @@ class Desk:
         if place in self.unfinished.get(block, ()):
             self.unfinished[block].remove(place)
             if error := row["_forge"]["error"]:
-                error["message"] = self._session.governor.settings.scrub(error["message"])
+                error["message"] = self._session.control.scrub(error["message"])
             self._finish(place, row, reused)
 
     def on_stop(self, sender: str, cause: CallError) -> None:
@@ -119,24 +120,25 @@ class Desk:
                 log.warning("an event from a Ray worker holds a class that only the worker has: %s", error)
             self._has_lost_event = True
 
-    async def on_ask(
-        self, sender: str, request: Request, route: Route, identity: Any, how: dict[str, Any]
-    ) -> Reply:
-        return await self._session.governor.ask(request, route, self._session.recall, identity, **how)
+    def on_result(self, sender: str, step: str, combination: int, error: CallError | None) -> None:
+        self._session.control.note_result(step, combination, error)
+
+    async def on_ask(self, sender: str, request: Request, route: Route, how: AskOptions) -> Reply:
+        return await self._session.caller.ask(request, route, how)
 
     async def on_read_image(self, sender: str, name: object) -> Image:
-        return await self._session.read_image(name, self._folder)
+        return await self._session.control.read_image(name, self._folder)
 
-    async def on_tool_result(
-        self, sender: str, key: bytes, result: Message | None, fresh: bool
+    async def on_stored(
+        self, sender: str, work: Work, result: Message | None, how: AskOptions
     ) -> Message | None:
         """The stored result. If there is none, `result` becomes it."""
 
         async def offered() -> Message:
             if result is None:
                 raise _NotStored
-            return replace(result, content=self._session.governor.settings.scrub(result.content))
+            return replace(result, content=self._session.control.scrub(result.content))
 
         with suppress(_NotStored):
-            return await self._session.recall.tool_result(key, offered, fresh=fresh)
+            return await self._session.caller.stored(work, offered, how)
         return None

@@ -8,11 +8,11 @@ from types import TracebackType
 from forge.core.errors import CallError, ErrorCode
 from forge.core.settings import Timeouts
 
-_SECONDS_BEFORE_ARMING = 0.05
+_SECONDS_BEFORE_TIMER = 0.05
 _REPLIES_REMEMBERED = 4096
 
 
-class Arming:
+class Timers:
     """The sends to one model on one endpoint, and how far the server has got with them.
 
     It gives a send its own timer only once it has lasted a moment, so that a quick one costs none.
@@ -30,7 +30,7 @@ class Arming:
         self.unarmed.add(watchdog)
         if not self._is_due:
             self._is_due = True
-            self.loop.call_later(_SECONDS_BEFORE_ARMING, self._arm)
+            self.loop.call_later(_SECONDS_BEFORE_TIMER, self._arm)
 
     def remove(self, watchdog: Watchdog, *, answered: bool) -> None:
         self._open -= 1
@@ -62,7 +62,6 @@ class Watchdog:
     """
 
     __slots__ = (
-        "_arming",
         "_clock_start",
         "_expired",
         "_last",
@@ -71,16 +70,17 @@ class Watchdog:
         "_task",
         "_timeouts",
         "_timer",
+        "_timers",
         "first",
         "started",
         "turn",
     )
 
-    def __init__(self, timeouts: Timeouts, streamed: bool, arming: Arming) -> None:
+    def __init__(self, timeouts: Timeouts, streamed: bool, timers: Timers) -> None:
         self._timeouts = timeouts
         self._streamed = streamed
-        self._arming = arming
-        self._loop = arming.loop
+        self._timers = timers
+        self._loop = timers.loop
         self._timer: asyncio.TimerHandle | None = None
         self._task = asyncio.current_task(self._loop)
         self._expired: str | None = None
@@ -91,7 +91,7 @@ class Watchdog:
         """When the first token came."""
 
     def __enter__(self) -> None:
-        self._arming.add(self)
+        self._timers.add(self)
 
     def progress(self) -> None:
         self._last = self._loop.time()
@@ -101,7 +101,7 @@ class Watchdog:
 
     def _skip_time_in_queue(self) -> None:
         if self.turn:
-            self._clock_start = max(self._clock_start, self._arming.time_of_reply(self.turn))
+            self._clock_start = max(self._clock_start, self._timers.time_of_reply(self.turn))
 
     def check(self) -> None:
         if self.first is None:
@@ -123,7 +123,7 @@ class Watchdog:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._arming.remove(self, answered=kind is None)
+        self._timers.remove(self, answered=kind is None)
         if self._timer is not None:
             self._timer.cancel()
         if self._expired and self._task and self._task.uncancel() == 0 and kind is asyncio.CancelledError:

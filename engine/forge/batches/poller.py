@@ -7,16 +7,16 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
-from forge.batches.book import Batch, Book
-from forge.call.governor import Governor
 from forge.call.http import NETWORK_ERRORS, network_error, read_whole
-from forge.call.journey import RunStopped
+from forge.call.scope import CallScope
 from forge.core import limits
 from forge.core.batches import BatchApi, BatchState
+from forge.core.calls import RunStopped
 from forge.core.errors import CallError, ErrorCode
 from forge.core.scrubbing import scrubbed_bytes
 from forge.core.servers import HttpResponse, Target
 from forge.core.text import counted
+from forge.store.batches import Batch, BatchTable
 
 log = logging.getLogger("forge")
 
@@ -39,14 +39,16 @@ def item_id(name: str, item: bytes) -> str:
     return f"{name}-{item.hex()}"
 
 
-class Watch:
-    def __init__(self, batch: Batch, api: BatchApi, target: Target, governor: Governor, book: Book) -> None:
+class BatchPoller:
+    def __init__(
+        self, batch: Batch, api: BatchApi, target: Target, scope: CallScope, table: BatchTable
+    ) -> None:
         self.batch = batch
         self.target = target
         self.done = 0
         self._api = api
-        self._governor = governor
-        self._book = book
+        self._scope = scope
+        self._table = table
 
     async def collect(self) -> bool:
         """False if the provider never had the batch. Raises RunStopped if it cannot be asked."""
@@ -60,12 +62,12 @@ class Watch:
                 self._give_up(batch_id)
                 return True
             if is_ours:
-                self._book.note_missing(name, state.failure or _NO_RESULT)
+                self._table.note_missing(name, state.failure or _NO_RESULT)
                 return True
         return False
 
     def _give_up(self, batch_id: str) -> None:
-        if left := self._book.drop_unanswered(self.batch.name):
+        if left := self._table.drop_unanswered(self.batch.name):
             message = (
                 f"batch {batch_id} on {self.target.endpoint.id} was cancelled at the provider, with "
                 f"{counted(left, 'call')} unanswered. Run the command again to ask for what is left"
@@ -77,7 +79,7 @@ class Watch:
         look = partial(self._api.candidates, batch.name, batch.size, batch.created - _CLOCK_SLACK_SECONDS)
         # The provider may still be taking it in.
         await asyncio.sleep(_SECONDS_TO_BE_LISTED + batch.size / 1000)
-        return [each for each in await self._patiently(look) if not self._book.has_id(each)]
+        return [each for each in await self._patiently(look) if not self._table.has_id(each)]
 
     async def _ending(self, batch_id: str) -> BatchState:
         pause = _FIRST_PAUSE
@@ -88,7 +90,7 @@ class Watch:
         return state
 
     async def _patiently[T](self, ask: Callable[[], Awaitable[T]], *, has_ended: bool = False) -> T:
-        settings, pause, failing_since = self._governor.settings, _FIRST_PAUSE, None
+        settings, pause, failing_since = self._scope.settings, _FIRST_PAUSE, None
         while True:
             try:
                 return await ask()
@@ -125,25 +127,25 @@ class Watch:
                 if name == self.batch.name:
                     with suppress(ValueError):
                         results.append((bytes.fromhex(digits), self._scrubbed(result)))
-            self._book.note_results(self.batch.name, results)
+            self._table.note_results(self.batch.name, results)
             is_ours |= bool(results)
         if fault and not is_ours:
             raise fault
         return is_ours
 
     def _scrubbed(self, result: HttpResponse) -> HttpResponse:
-        secrets = self.target.endpoint.keys if result.status == 200 else self._governor.settings.secrets
+        secrets = self.target.endpoint.keys if result.status == 200 else self._scope.settings.secrets
         return HttpResponse(result.status, {}, scrubbed_bytes(result.body, secrets))
 
     async def _lines(self, url: str) -> AsyncIterator[list[bytes]]:
-        endpoint, governor, rest = self.target.endpoint, self._governor, b""
+        endpoint, scope, rest = self.target.endpoint, self._scope, b""
         try:
             async with asyncio.timeout(endpoint.timeout.first_token):
-                response = await governor.dispatcher.http.open(endpoint, url, self._api.headers, None)
+                response = await scope.service.http.open(endpoint, url, self._api.headers, None)
             async with response:
                 if response.status != 200:
                     refusal = await asyncio.wait_for(read_whole(response), endpoint.timeout.idle)
-                    raise governor.stages.dialect(self.target.api).classify(refusal, self.target)
+                    raise scope.service.stages.dialect(self.target.api).classify(refusal, self.target)
                 while data := await asyncio.wait_for(response.content.readany(), endpoint.timeout.idle):
                     *lines, rest = (rest + data).split(b"\n")
                     if len(rest) > limits.REPLY_BYTES:

@@ -5,7 +5,7 @@ import logging
 import random
 from functools import cached_property
 
-from forge.call.watchdog import Arming
+from forge.call.timeouts import Timers
 from forge.core.errors import CallError, ErrorCode
 from forge.core.settings import Endpoint
 
@@ -31,9 +31,9 @@ def asks_for_long_rest(error: CallError) -> bool:
 class Breaker:
     """Opens on repeated failures. After a rest, one call may probe; any success closes it."""
 
-    def __init__(self, name: str, board: BreakerBoard) -> None:
+    def __init__(self, name: str, all_breakers: Breakers) -> None:
         self.name = name
-        self._board = board
+        self._all = all_breakers
         self._failures = 0
         self._failed_rows: set[int | None] = set()
         self._rest = _FIRST_REST
@@ -49,8 +49,8 @@ class Breaker:
         self.probe_is_due = False
 
     @cached_property
-    def arming(self) -> Arming:
-        return Arming()
+    def timers(self) -> Timers:
+        return Timers()
 
     @property
     def in_outage(self) -> bool:
@@ -73,7 +73,7 @@ class Breaker:
             log.info("%s is serving again", self.name)
             self.opened_at, self.is_out, self.probe_is_due, self._rest = None, False, False, _FIRST_REST
             self._stop_resting()
-            self._board.announce()
+            self._all.announce()
 
     def failed(self, error: CallError, row: int | None = None) -> None:
         """`row` is the one whose request may be the cause."""
@@ -93,13 +93,13 @@ class Breaker:
         self._rest = min(self._rest * 2, _LONGEST_REST)
         self._stop_resting()
         self._timer = asyncio.get_running_loop().call_later(rest, self.invite_probe)
-        self._board.announce()
+        self._all.announce()
 
     def invite_probe(self) -> None:
         if self.opened_at is not None:
             self._stop_resting()
             self.probe_is_due = True
-            self._board.announce()
+            self._all.announce()
 
     def end_probe(self) -> None:
         """If the probe showed nothing either way, another call may try."""
@@ -112,7 +112,7 @@ class Breaker:
             self._timer = None
 
 
-class BreakerBoard:
+class Breakers:
     """Every breaker. It outlives a change of settings."""
 
     def __init__(self) -> None:

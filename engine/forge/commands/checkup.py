@@ -7,7 +7,7 @@ import shlex
 from msgspec import Struct
 from msgspec.structs import replace
 
-from forge.call.governor import Governor
+from forge.call.service import ModelService
 from forge.core.chat import Message, Request
 from forge.core.errors import CallError, ErrorCode, UsageError, suggest
 from forge.core.servers import ModelInfo, ServerInfo, Target
@@ -35,8 +35,8 @@ async def check_up(config: Config) -> tuple[list[Finding], list[str]]:
     """What was found of each endpoint, and the fixes that belong to no one of them."""
     findings: list[Finding] = []
     with config.document.at():
-        async with config.governor() as governor:
-            findings = await asyncio.gather(*(_examine(each, governor) for each in config.settings.endpoints))
+        async with ModelService(config.settings, config.stages, config.plugins) as service:
+            findings = await asyncio.gather(*(_examine(each, service) for each in config.settings.endpoints))
     named = _named_models(config)
     for finding in findings:
         _compare(finding, named, config)
@@ -47,14 +47,14 @@ async def check_up(config: Config) -> tuple[list[Finding], list[str]]:
     return findings, [fix for name in named if (fix := _unserved(name, findings))]
 
 
-async def _examine(endpoint: Endpoint, governor: Governor) -> Finding:
+async def _examine(endpoint: Endpoint, service: ModelService) -> Finding:
     if endpoint.runtime is not None:
         return _embedded(endpoint, endpoint.runtime)
     try:
-        server = await governor.stages.discovery.discover(endpoint)
+        server = await service.stages.discovery.discover(endpoint)
         if server.models is None:
             model = endpoint.model or next(iter(endpoint.models or ()), "")
-            return await _knock(Target(endpoint, model, ModelSettings(), server, None), governor)
+            return await _knock(Target(endpoint, model, ModelSettings(), server, None), service)
     except CallError as error:
         return _unwell(endpoint, error)
     return Finding(endpoint, "up", server)
@@ -73,11 +73,11 @@ def _embedded(endpoint: Endpoint, spec: RuntimeSpec) -> Finding:
     return Finding(endpoint, "not downloaded", server, fixes=[fix])
 
 
-async def _knock(target: Target, governor: Governor) -> Finding:
+async def _knock(target: Target, service: ModelService) -> Finding:
     """Tells a gateway with no listing from a wrong URL, by how its chat route refuses an empty body."""
-    endpoint, dialect = target.endpoint, governor.stages.dialect(target.api)
+    endpoint, dialect = target.endpoint, service.stages.dialect(target.api)
     route = dialect.build(Request((Message("user", "?"),)), target)
-    response = await governor.dispatcher.http.fetch(endpoint, route.url, headers=route.headers, json={})
+    response = await service.http.fetch(endpoint, route.url, headers=route.headers, json={})
     is_page = "html" in response.headers.get("Content-Type", "")
     # Some servers look the model up first, and the empty body names none.
     wants_model = response.status == 404 and not is_page and re.search(rb"(?i)[\s\"]model\s", response.body)
@@ -88,7 +88,7 @@ async def _knock(target: Target, governor: Governor) -> Finding:
         fix = f"It lists no models, and {route.url} gives {answer}. {_CHECK_URL}"
         return Finding(endpoint, "no model server here", fixes=[fix])
     # Scrubbed before the dialect shortens it, which could leave half a key.
-    body = governor.settings.scrub(response.body.decode(errors="replace")).encode()
+    body = service.settings.scrub(response.body.decode(errors="replace")).encode()
     raise dialect.classify(replace(response, body=body), target)
 
 

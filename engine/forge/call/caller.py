@@ -1,0 +1,142 @@
+"""The caller of a run: it answers from the store, and buys only what the store lacks."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from copy import copy
+from functools import partial
+from typing import Protocol
+
+from msgspec import Struct, json
+from msgspec.structs import replace
+
+from forge.call.cache import Lookup, ReplyCache
+from forge.call.routing import ResolvedRoute
+from forge.call.verify import fault_in, tidied
+from forge.core.calls import AskOptions, FailedEarlier, RunStopped, Work, leaves_pending
+from forge.core.chat import Message, Reply, Request
+from forge.core.digests import digest
+from forge.core.errors import CallError
+from forge.core.servers import Target
+from forge.core.settings import Route
+
+_encode = json.Encoder().encode
+_decode_reply = json.Decoder(Reply).decode
+
+
+class CacheMiss(Struct, gc=False):
+    """A reply that the store lacks."""
+
+    how: AskOptions
+    lookup: Lookup
+    cache: ReplyCache
+
+    def keep(self, reply: Reply, target: Target, weights: str | None) -> None:
+        self.cache.keep(self.lookup, _encode(reply), target, weights)
+
+    def failed_before(self) -> bool:
+        return self.cache.store.had_own_fault(self.lookup.own_key())
+
+    def note_own_fault(self) -> None:
+        self.cache.store.note_own_fault(self.lookup.own_key())
+
+
+class ReplySource(Protocol):
+    """Where the replies that are not stored come from: servers in a run, guesses in a plan."""
+
+    def resolve(self, route: Route) -> ResolvedRoute: ...
+
+    async def fetch(self, request: Request, route: ResolvedRoute, miss: CacheMiss) -> Reply:
+        """A raw reply. If it was paid for, `miss.keep` has it before anything else does."""
+
+    def rejected(self, model: str, fault: CallError) -> None:
+        """A reply that it gave is no answer."""
+
+
+class StoredCaller:
+    def __init__(self, source: ReplySource, cache: ReplyCache) -> None:
+        self._source = source
+        self._cache = cache
+        self._under_way: dict[object, list[asyncio.Future[CallError | None]]] = {}
+        """For each reply or result being made, the equal calls that wait for it."""
+
+    async def ask(self, request: Request, route: Route, how: AskOptions) -> Reply:
+        resolved, fresh = self._source.resolve(route), how.fresh
+        lookup = lookup_of(request, resolved, how)
+        while True:
+            if (stored := await self._cache.find(lookup, fresh=fresh)) is not None:
+                raw = _decode_reply(stored.reply)
+                raw.reused = stored.run != self._cache.store.run
+                if stored.asked != resolved.first_model:
+                    raw.fallback_from = None
+            elif (wanted := (lookup.key, lookup.name, route)) in self._under_way:
+                await self._wait_for(wanted)
+                continue
+            else:
+                raw = await self._once(wanted, self._fetch(request, resolved, how, lookup))
+            reply = tidied(raw, request, resolved.settings)
+            if (fault := fault_in(reply, how.allow_truncated)) is None:
+                return reply
+            if not reply.reused:
+                self._source.rejected(reply.model, fault)
+                raise fault
+            if how.may_fail:
+                raise FailedEarlier(fault.code, fault.message)
+            fresh = True
+
+    async def stored(self, work: Work, make: Callable[[], Awaitable[Message]], how: AskOptions) -> Message:
+        def key(whose: object) -> bytes:
+            return digest((*work.inputs, whose, work.version))
+
+        cache, fresh = self._cache, how.fresh
+        lineage = None if work.is_shared else how.lineage
+        lookup = Lookup(key(None), partial(key, how.lineage.path), lineage, None)
+        while True:
+            if (stored := await cache.find(lookup, fresh=fresh)) is not None:
+                result = json.decode(stored.reply, type=Message)
+                # A run tries a failed tool again. A replay, which is no run, shows what happened.
+                if not result.is_error or cache.store.run in (stored.run, 0):
+                    return result
+                fresh = True
+            elif (wanted := (lookup.key, lookup.name)) in self._under_way:
+                await self._wait_for(wanted)
+            else:
+                result = await self._once(wanted, make())
+                cache.keep(lookup, _encode(result))
+                return result
+
+    async def _fetch(self, request: Request, route: ResolvedRoute, how: AskOptions, lookup: Lookup) -> Reply:
+        try:
+            return await self._source.fetch(request, route, CacheMiss(how, lookup, self._cache))
+        except CallError as error:
+            if not leaves_pending(error):
+                self._cache.forget(lookup)
+            raise
+
+    async def _once[T](self, wanted: object, work: Awaitable[T]) -> T:
+        self._under_way[wanted], error = [], None
+        try:
+            return await work
+        except CallError as failure:
+            # A call that was called off says nothing of an equal one in another step.
+            is_own = leaves_pending(failure) and not isinstance(failure, RunStopped)
+            error = None if is_own else copy(failure)
+            raise
+        finally:
+            for twin in self._under_way.pop(wanted):
+                if not twin.done():
+                    twin.set_result(error)
+
+    async def _wait_for(self, wanted: object) -> None:
+        self._under_way[wanted].append(twin := asyncio.get_running_loop().create_future())
+        if error := await twin:
+            raise copy(error)
+
+
+def lookup_of(request: Request, route: ResolvedRoute, how: AskOptions) -> Lookup:
+    """At temperature 0 equal requests share a reply."""
+    if request.optional:
+        request = replace(request, optional=())
+    key = digest((request, None))
+    if request.temperature == 0:
+        return Lookup(key, lambda: key, None, route)
+    return Lookup(key, lambda: digest((request, how.lineage.path)), how.lineage, route)

@@ -1,0 +1,110 @@
+"""One run's or one gateway's calls: their settings, budget and usage, and the switch that stops them."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+
+from forge.call.attempts import AttemptLoop
+from forge.call.budget import Budget, UsageTotals
+from forge.call.caller import CacheMiss
+from forge.call.live import LiveEvents
+from forge.call.routing import ResolvedRoute
+from forge.call.service import ModelService
+from forge.call.transport import Batches, Call, LiveTransport
+from forge.call.verify import tidied
+from forge.core.calls import Listener
+from forge.core.chat import Reply, Request
+from forge.core.errors import CallError, ErrorCode
+from forge.core.servers import Target
+from forge.core.settings import Route, Settings
+
+_MOST_ROUTES = 1024
+
+
+class CallScope:
+    def __init__(
+        self, service: ModelService, settings: Settings | None = None, budget: Budget | None = None
+    ) -> None:
+        """Without `settings` of its own, it follows the service's as they change."""
+        self.service = service
+        self.budget = budget
+        self.usage = UsageTotals()
+        self.live_transport = LiveTransport(service)
+        self.batches: Batches | None = None
+        self.in_flight = 0
+        self.is_halted = False
+        self.given_up: dict[tuple[str, int], CallError] = {}
+        """By step and combination: why no more is bought for it."""
+        self._settings = settings
+        self._routes: dict[Route, ResolvedRoute] = {}
+
+    @property
+    def settings(self) -> Settings:
+        return self._settings or self.service.settings
+
+    def resolve(self, route: Route) -> ResolvedRoute:
+        found, service = self._routes.get(route), self.service
+        if found is None or found.settings is not (self._settings or service.settings):
+            if len(self._routes) >= _MOST_ROUTES:
+                self._routes.clear()
+            found = ResolvedRoute(route, self.settings, service.stages.fallback, service.breakers)
+            self._routes[route] = found
+        return found
+
+    async def fetch(self, request: Request, route: ResolvedRoute, miss: CacheMiss) -> Reply:
+        """Gets from a server the raw reply that the store lacks, and keeps it."""
+        listen = partial(LiveEvents, listener=miss.how.listener) if miss.how.listener else None
+        loop = AttemptLoop(self, Call(request, route, next(self.service.arrivals), miss, listen))
+        try:
+            return await loop.reply()
+        except CallError:
+            if loop.retries.may_be_to_blame:
+                miss.note_own_fault()
+            raise
+
+    def rejected(self, model: str, fault: CallError) -> None:
+        self.service.stages.metrics.refused(model, fault)
+
+    async def live(
+        self, request: Request, route: Route, listen: Callable[[Target], Listener | None] | None = None
+    ) -> Reply:
+        """A reply for someone who is waiting: no store, no waiting out an outage, any finish reason.
+
+        `listen` is called at each send. Its listener gets the blocks and their deltas; once one has,
+        a failure is final.
+        """
+        resolved = self.resolve(route)
+        sends: list[LiveEvents] = []
+
+        def events(target: Target) -> Listener | None:
+            if listen is None or (listener := listen(target)) is None:
+                return None
+            sends.append(LiveEvents(target, listener))
+            return sends[-1]
+
+        arrival = next(self.service.arrivals)
+        call = Call(request, resolved, arrival, None, events, lambda: bool(sends) and sends[-1].has_spoken)
+        return tidied(await AttemptLoop(self, call).reply(), request, resolved.settings)
+
+    async def first_target(self, route: Route) -> Target:
+        """Who would be asked first, of those that can be reached. Raises CallError if none can."""
+        resolved = self.resolve(route)
+        causes: list[CallError] = []
+        for backend in resolved.by_preference():
+            try:
+                return backend.target(*await self.service.servers.reach(backend.endpoint))
+            except CallError as error:
+                causes.insert(0 if backend.is_expected else len(causes), error)
+        if not causes:
+            raise CallError(ErrorCode.MODEL_NOT_FOUND, f"no endpoint serves '{resolved.first_model}'")
+        raise CallError(causes[0].code, resolved.settings.scrub(causes[0].message))
+
+    def halt(self) -> None:
+        """Sends nothing more."""
+        self.is_halted = True
+
+    async def drain(self) -> None:
+        """Halts, and waits for what is in flight: it is being paid for."""
+        self.halt()
+        while self.in_flight:
+            await asyncio.sleep(0.01)

@@ -1,0 +1,158 @@
+"""What all the calls of one process share: stages, connections, servers and breakers."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping
+from itertools import count
+from typing import TYPE_CHECKING, Self
+
+from msgspec.structs import replace
+
+from forge.call.breakers import Breakers
+from forge.call.http import HttpClient
+from forge.call.stages import Stages
+from forge.core.errors import CallError
+from forge.core.servers import ServerInfo, Target
+from forge.core.settings import Endpoint, RuntimeSpec, Settings, StageChoice
+from forge.core.stages import Discovery
+from forge.plugins import Plugins
+
+if TYPE_CHECKING:
+    from forge.runtime import EmbeddedServer
+
+log = logging.getLogger("forge")
+
+PROBE_SECONDS = 15.0
+
+
+class ModelService:
+    """An async context manager. A gateway and its tasks each enter it, and the last to leave closes it."""
+
+    def __init__(self, settings: Settings, choices: Mapping[str, StageChoice], plugins: Plugins) -> None:
+        self.settings = settings
+        self.http = HttpClient()
+        self.stages = Stages(choices, plugins, self.http)
+        self.stages.prepare_dialects(settings.endpoints)
+        self.servers = Servers(self.stages.discovery)
+        self.breakers = Breakers()
+        self.health = HealthProbe(self)
+        self.arrivals = count()
+        self._users = 0
+
+    async def __aenter__(self) -> Self:
+        self._users += 1
+        if self._users == 1:
+            self._probing = asyncio.create_task(self.health.run())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._users -= 1
+        if self._users:
+            return
+        self._probing.cancel()
+        try:
+            await self.stages.aclose()
+        finally:
+            await self.http.aclose()
+            await self.servers.aclose()
+
+    def swap(self, settings: Settings) -> None:
+        """Later calls use `settings`. Calls under way keep theirs; limiters and breakers stay."""
+        for endpoint in self.settings.endpoints:
+            self.servers.forget(endpoint)
+            for breaker in self.breakers.of(endpoint).values():
+                breaker.invite_probe()  # The change may be what mends it.
+        self.settings = settings
+
+
+class Servers:
+    """Reaches an endpoint's server, starting it first if it is embedded."""
+
+    def __init__(self, discovery: Discovery) -> None:
+        self._discovery = discovery
+        self._embedded: dict[RuntimeSpec, EmbeddedServer] = {}
+        self._started: dict[Endpoint, Endpoint] = {}
+        self.make_embedded: Callable[[RuntimeSpec], EmbeddedServer] | None = None
+
+    async def reach(self, endpoint: Endpoint) -> tuple[Endpoint, ServerInfo]:
+        """The endpoint with its live address, and what its server is."""
+        if endpoint.runtime is not None:
+            address = await self.embedded(endpoint.runtime).start()
+            started = self._started.get(endpoint)
+            if started is None or (started.url, started.api_key) != (address.url, address.api_key):
+                started = self._started[endpoint] = replace(
+                    endpoint, url=address.url, api_key=address.api_key
+                )
+            endpoint = started
+        return endpoint, await self._discovery.discover(endpoint)
+
+    def forget(self, endpoint: Endpoint) -> None:
+        self._discovery.forget(self._started.get(endpoint, endpoint))
+
+    async def weights(self, endpoint: Endpoint, model: str) -> str | None:
+        """What identifies the model's weights now, if that can be learnt without starting a server."""
+        if endpoint.runtime is not None:
+            return self.embedded(endpoint.runtime).weights()
+        try:
+            info = (await self._discovery.discover(endpoint)).find(model)
+        except CallError:
+            return None
+        return info.weights if info else None
+
+    def weights_of(self, target: Target) -> str | None:
+        """As `weights`, for a model that has just answered."""
+        if target.endpoint.runtime is not None:
+            return self.embedded(target.endpoint.runtime).weights()
+        return target.info.weights if target.info else None
+
+    def embedded(self, spec: RuntimeSpec) -> EmbeddedServer:
+        if spec not in self._embedded:
+            from forge.runtime import EmbeddedServer
+
+            self._embedded[spec] = (self.make_embedded or EmbeddedServer)(spec)
+        return self._embedded[spec]
+
+    async def aclose(self) -> None:
+        for server in self._embedded.values():
+            await server.stop()
+
+
+class HealthProbe:
+    """Probes the endpoints in use now and then, logs changes and feeds the breakers."""
+
+    def __init__(self, service: ModelService) -> None:
+        self._service = service
+        self.faults: dict[str, CallError] = {}
+        """Why each unhealthy endpoint is so, by id."""
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(PROBE_SECONDS)
+            await asyncio.gather(*map(self._probe, self._service.settings.endpoints))
+
+    async def _probe(self, endpoint: Endpoint) -> None:
+        breakers = list(self._service.breakers.of(endpoint).values())
+        if not any(breaker.was_reached or breaker.served or breaker.cause for breaker in breakers):
+            return  # Nothing has needed it, and a probe would start an embedded one.
+        served = [breaker.served for breaker in breakers]
+        self._service.servers.forget(endpoint)
+        try:
+            _, server = await self._service.servers.reach(endpoint)
+        except CallError as error:
+            error.message = self._service.settings.scrub(error.message)
+            if served != [breaker.served for breaker in breakers]:
+                return  # Too busy to list its models, but serving.
+            if endpoint.id not in self.faults:
+                log.warning("%s (%s) is unhealthy: %s", endpoint.id, endpoint.host, error)
+            self.faults[endpoint.id] = error
+            for breaker in breakers:
+                if breaker.opened_at is None and not breaker.in_flight:
+                    breaker.open(error)
+        else:
+            # Any web server can answer with something that is no listing, so then only a reply is proof.
+            is_serving = any(breaker.served and breaker.opened_at is None for breaker in breakers)
+            if (server.models is not None or is_serving) and endpoint.id in self.faults:
+                del self.faults[endpoint.id]
+                log.info("%s (%s) is healthy again", endpoint.id, endpoint.host)
+                for breaker in breakers:
+                    breaker.invite_probe()

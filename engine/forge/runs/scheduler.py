@@ -1,0 +1,113 @@
+"""Takes a job's rows from their source, through a scheduler, to the sinks, each exactly once."""
+
+import asyncio
+import sqlite3
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Protocol
+
+from msgspec import json
+
+from forge.call.scope import CallScope
+from forge.core.errors import SetupError
+from forge.core.events import RunEvent
+from forge.core.formats import Row
+from forge.runs.job import Job
+from forge.runs.row import RowRun, WorkItem
+from forge.runs.scratch import InOrder
+from forge.steps.context import Session
+from forge.steps.crew import share
+
+_ROWS_BETWEEN_YIELDS = 256
+
+
+class RowSink(Protocol):
+    def add(self, place: int, row: Row) -> None:
+        """Rows come as they finish. `place` is a row's line in the output, from 0."""
+
+
+class Scheduler(Protocol):
+    @property
+    def waits_for_batches(self) -> bool: ...
+
+    async def run(self, queue: RowQueue) -> None:
+        """Starts and finishes each of the queue's items. It is cancelled if the run stops."""
+
+
+class RowQueue:
+    def __init__(self, job: Job, scope: CallScope, session: Session, sinks: Sequence[RowSink]) -> None:
+        self.job = job
+        self.scope = scope
+        self.session = session
+        self.items = job.items()
+        self._sinks = sinks
+        self._running: dict[int, RowRun] = {}
+
+    async def run(self, scheduler: Scheduler, give_up: asyncio.Event) -> None:
+        """Once the session stops, calls in flight have until `give_up`; rows that are left are pending."""
+        rows = asyncio.create_task(scheduler.run(self))
+        endings = [asyncio.create_task(each) for each in (self._drained(), give_up.wait())]
+        try:
+            try:
+                await asyncio.wait([rows, *endings], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for task in (rows, *endings):
+                    task.cancel()
+                await asyncio.wait([rows])
+            if not rows.cancelled():
+                rows.result()
+            unstarted = ((item.place, self.start(item)) for item in self.items)
+            for place, run in chain(sorted(self._running.items()), unstarted):
+                self.finish(place, run.output(), run.reused)
+        except sqlite3.Error as error:
+            raise SetupError(f"cannot keep rows in the temporary folder: {error}") from error
+
+    def start(self, item: WorkItem) -> RowRun:
+        run = self._running[item.place] = RowRun(item, self.session)
+        return run
+
+    def finish(self, place: int, row: Row, reused: int) -> None:
+        del self._running[place]
+        self.scope.usage.reused += reused
+        for sink in self._sinks:
+            sink.add(place, row)
+        if self.session.observers:
+            self.session.emit(RunEvent("row-completed", {"row": row}, row["_forge"]["row"]))
+
+    async def _drained(self) -> None:
+        await self.session.stopping.wait()
+        await self.scope.drain()
+
+
+class LocalScheduler:
+    """Runs rows side by side in this process."""
+
+    waits_for_batches = True
+
+    async def run(self, queue: RowQueue) -> None:
+        session = queue.session
+
+        async def run_row(item: WorkItem) -> None:
+            run = queue.start(item)
+            if item.place % _ROWS_BETWEEN_YIELDS == _ROWS_BETWEEN_YIELDS - 1:
+                await asyncio.sleep(0)  # Stored rows never wait, and would keep signals and progress out.
+            if session.stopped_by is not None:
+                await asyncio.Future()  # Cancelled, and written as pending, once the calls in flight are in.
+            await run.run()
+            queue.finish(item.place, run.output(), run.reused)
+
+        await share(queue.items, run_row, session.window)
+
+
+class OrderedLines:
+    """The sink that writes rows as JSON lines, in the input's order."""
+
+    def __init__(self, write: Callable[[bytes], object]) -> None:
+        self._in_order = InOrder(write)
+        self._encode = json.Encoder().encode
+
+    def add(self, place: int, row: Row) -> None:
+        self._in_order.add(place, self._encode(row) + b"\n")
+
+    def close(self) -> None:
+        self._in_order.close()

@@ -1,0 +1,1 @@
+"""Everything that forge keeps on disk, and all of its SQL."""
