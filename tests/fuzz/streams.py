@@ -15,7 +15,7 @@ import msgspec
 import pytest  # noqa: F401  Imported here so that it is not instrumented.
 from harness import any_split, fuzz, graft, places
 
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path += [str(Path(__file__).parents[1] / each) for each in ("plugins", "support")]
 with atheris.instrument_imports(include=["forge", "forge_plugins"]):
     import test_dialect_replies as known
 

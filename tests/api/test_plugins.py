@@ -14,7 +14,7 @@ from forge.testing import Answer, ToolCall
 
 ASK = "steps: {reply: {prompt: Hello}}\n"
 LOCAL = "plugins: [hooks.py]\n"
-MANUAL = (Path(__file__).parents[1] / "docs/plugins.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/plugins.md").read_text()
 
 
 def offering(kind, things, code=""):

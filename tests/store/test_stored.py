@@ -12,7 +12,7 @@ import pytest
 
 from forge.testing.batches import Batch
 
-STORED = Path(__file__).with_name("stored")
+STORED = Path(__file__).parents[1] / "stored"
 
 
 @pytest.fixture(autouse=True, params=[["v1"], ["v1", "v2"]], ids=["v1", "v2"])

@@ -8,7 +8,7 @@ import pytest
 
 from forge.testing import Answer, Cut, Failure, ToolCall
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 HOOKS = """
 import json, forge
 

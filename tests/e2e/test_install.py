@@ -15,7 +15,7 @@ import pytest
 
 import forge
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 SETTINGS = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
 EXTRAS = SETTINGS["project"]["optional-dependencies"]
 PACKAGES = [ROOT / each for each in SETTINGS["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]]

@@ -13,7 +13,7 @@ import pytest
 import forge
 from forge.testing import Failure
 
-EXAMPLES = Path(__file__).parents[1] / "pipelines"
+EXAMPLES = Path(__file__).parents[2] / "pipelines"
 
 
 @pytest.fixture
