@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 
-from forge.cluster.connection import LOOPBACK_ONLY, without_api_server
+from forge.runs.ray.connection import LOOPBACK_ONLY, without_api_server
 
 
 class Nodes:

@@ -4,7 +4,6 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from forge.core import limits
-from forge.core.batches import BatchApi, BatchDialect, BatchState
 from forge.core.chat import (
     Effort,
     FinishReason,
@@ -24,6 +23,7 @@ from forge.core.errors import (
     Problem,
     SetupError,
     UsageError,
+    missing_extra,
     suggest,
 )
 from forge.core.events import (
@@ -38,15 +38,16 @@ from forge.core.events import (
     ToolCallDelta,
     UsageReport,
 )
-from forge.core.extras import missing_extra
 from forge.core.formats import Reader, Row, RowFile, Source, Writer, refuse_binary
 from forge.core.hookspecs import Observer, hookimpl
-from forge.core.patterns import compile_pattern
 from forge.core.servers import Http, HttpRequest, HttpResponse, ModelInfo, ServerInfo, Target
 from forge.core.settings import Endpoint, JsonMode, ModelSettings, Price, Route, Settings, Timeouts
 from forge.core.stages import (
     Attempt,
     Autoload,
+    BatchApi,
+    BatchDialect,
+    BatchState,
     Candidate,
     Chain,
     Decision,
@@ -63,6 +64,7 @@ from forge.core.stages import (
 )
 from forge.core.steps import Asker, Names, Step, StepContext, StepFactory, StepSetup
 from forge.core.summary import Summary
+from forge.core.values import compile_pattern
 from forge.core.yaml12 import load_yaml, yaml_items
 
 if _TYPE_CHECKING:

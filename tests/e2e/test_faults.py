@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from forge.runs import scratch
+from forge.store import scratch
 from forge.testing import Answer
 
 JOB = "input: in.jsonl\noutput: out/rows.jsonl\nsteps: {say: {prompt: '{{ n }}'}}\n"

@@ -48,7 +48,7 @@ def test_every_import_is_declared():
 def test_a_missing_extra_names_its_libraries_and_this_python(extra, has_pip, monkeypatch):
     python = "/my tools/python"
     monkeypatch.setattr(sys, "executable", python)
-    monkeypatch.setattr("forge.core.extras.find_spec", lambda _: has_pip)
+    monkeypatch.setattr("forge.core.errors.find_spec", lambda _: has_pip)
     words = shlex.split(forge.missing_extra(extra, "It").problems[0].hint.partition(": ")[2])
     installer = [python, "-m", "pip", "install"] if has_pip else ["uv", "pip", "install", "--python", python]
     assert words[: len(installer)] == installer

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from forge.runs import scratch
+from forge.store import scratch
 from forge.testing import Failure
 
 COPY = "steps: {copy: {value: text}}\n"

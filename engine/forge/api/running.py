@@ -15,9 +15,9 @@ from forge.api.portal import Portal
 from forge.core.errors import UsageError, suggest
 from forge.core.formats import Row, RowFile
 from forge.core.summary import Summary
-from forge.runs.destinations import Destinations, open_job_for
 from forge.runs.execution import Execution
 from forge.runs.job import JobOptions, aside
+from forge.runs.outputs import Destinations, open_job_for
 
 AnyPath = str | os.PathLike[str]
 Rows = Iterable[Mapping[str, Any]] | AnyPath

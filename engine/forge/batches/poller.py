@@ -10,12 +10,11 @@ from functools import partial
 from forge.call.http import NETWORK_ERRORS, network_error, read_whole
 from forge.call.scope import CallScope
 from forge.core import limits
-from forge.core.batches import BatchApi, BatchState
 from forge.core.calls import RunStopped
 from forge.core.errors import CallError, ErrorCode
-from forge.core.scrubbing import scrubbed_bytes
 from forge.core.servers import HttpResponse, Target
-from forge.core.text import counted
+from forge.core.stages import BatchApi, BatchState
+from forge.core.text import counted, scrubbed_bytes
 from forge.store.batches import Batch, BatchTable
 
 log = logging.getLogger("forge")

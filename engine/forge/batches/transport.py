@@ -14,12 +14,11 @@ from forge.call.reader import ReplyReader
 from forge.call.routing import Backend
 from forge.call.scope import CallScope
 from forge.call.transport import Call
-from forge.core.batches import BatchApi, BatchDialect
-from forge.core.digests import digest
 from forge.core.errors import CallError
 from forge.core.servers import HttpRequest, Target
-from forge.core.stages import Attempt, Slot
+from forge.core.stages import Attempt, BatchApi, BatchDialect, Slot
 from forge.core.text import counted
+from forge.core.values import digest
 from forge.store.batches import BatchItem, BatchTable
 from forge.store.locks import turn
 from forge.store.replies import Store

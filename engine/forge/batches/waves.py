@@ -11,10 +11,10 @@ from typing import Any
 from forge.batches.poller import BatchCancelled, BatchLost, BatchPoller, item_id
 from forge.call.scope import CallScope
 from forge.call.transport import BatchGone
-from forge.core.batches import BatchApi
 from forge.core.calls import RunStopped
 from forge.core.errors import CallError, ErrorCode
 from forge.core.servers import HttpRequest, HttpResponse, Target
+from forge.core.stages import BatchApi
 from forge.core.text import counted
 from forge.store.batches import Batch, BatchItem, BatchTable
 

@@ -23,9 +23,9 @@ from msgspec import MsgspecError, Struct, json
 from forge.call.routing import ResolvedRoute
 from forge.core.calls import Lineage, basis_of
 from forge.core.chat import Message, Reply
-from forge.core.digests import digest
 from forge.core.servers import Target
 from forge.core.settings import Endpoint, Settings
+from forge.core.values import digest
 from forge.store.replies import TOOL, Claim, RunKind, Store, StoredReply
 
 log = logging.getLogger("forge")

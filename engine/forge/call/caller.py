@@ -14,10 +14,10 @@ from forge.call.routing import ResolvedRoute
 from forge.call.verify import fault_in, tidied
 from forge.core.calls import AskOptions, FailedEarlier, RunStopped, Work, leaves_pending
 from forge.core.chat import Message, Reply, Request
-from forge.core.digests import digest
 from forge.core.errors import CallError
 from forge.core.servers import Target
 from forge.core.settings import Route
+from forge.core.values import digest
 
 _encode = json.Encoder().encode
 _decode_reply = json.Decoder(Reply).decode

@@ -8,7 +8,7 @@ from msgspec import convert, json, to_builtins
 
 from forge.core.chat import Reply
 from forge.core.events import BlockEnd, BlockStart, ReasoningDelta, StreamEvent, TextDelta, ToolCallDelta
-from forge.core.scrubbing import scrubbed
+from forge.core.text import scrubbed
 
 _Delta = TextDelta | ReasoningDelta | ToolCallDelta
 

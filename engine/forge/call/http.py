@@ -14,9 +14,9 @@ from forge.call.proxies import proxy_for
 from forge.core import limits
 from forge.core.certificates import HOW_TO_TRUST, tls_context
 from forge.core.errors import CallError, ErrorCode
-from forge.core.scrubbing import scrubbed_bytes
 from forge.core.servers import HttpResponse
 from forge.core.settings import Endpoint
+from forge.core.text import scrubbed_bytes
 
 NETWORK_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 _IDLE_SECONDS = 4  # Below the 5 s after which uvicorn and Node close an idle connection.

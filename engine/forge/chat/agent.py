@@ -15,7 +15,7 @@ from forge.pipeline.config import Config
 from forge.pipeline.document import Document
 from forge.pipeline.load import compile_pipeline
 from forge.runs.sessions import unstored_session
-from forge.steps.context import Context, Record
+from forge.steps.context import Context, StepReplies
 
 _SPECIALISTS = {
     "analyst": {"system": "You work out facts, figures and reasons, and say what you are unsure of."},
@@ -48,7 +48,7 @@ class Agent:
             raise UsageError(Problem(message, document.name, hint="Give it a value under 'vars'."))
         self._node = variant.steps[self._name].node
         self._settings = replace(config.settings, max_outage=0)
-        self.record = Record()
+        self.record = StepReplies()
 
     async def answer(self, host: CallScope, messages: Sequence[Message], progress: Progress) -> str:
         memories = "".join(f"\n\n{each.content}" for each in messages if each.role == "system")

@@ -23,13 +23,13 @@ def diff(old: Path, new: Path, keys: tuple[str, ...], max_drop: float) -> None:
     from forge.core.text import one_line
     from forge.results.gates import baseline_gate
     from forge.results.text import flip_of, in_combination, overlap_of
-    from forge.runs import diffing
+    from forge.runs import baseline
 
     def show(row: Row, check: str, _: Comparison, flip: Flip) -> None:
         click.echo(flip_of(flip, f" {one_line(check)}{in_combination(row['_forge']['matrix'])}"))
 
     spool_streams()
-    overlap, comparisons = diffing.diff(old, new, list(keys), max_drop, show)
+    overlap, comparisons = baseline.diff(old, new, list(keys), max_drop, show)
     click.echo(overlap_of(overlap))
     held = True
     for matrix, by_check in comparisons:

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import click
 
-from forge.core.errors import Problem, UsageError
-from forge.core.extras import missing_extra
+from forge.core.errors import Problem, UsageError, missing_extra
 
 _STARTER = Path(__file__).with_name("starter")
 _EMBEDDED = """\

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from forge.core.scrubbing import ScrubbingHandler
-from forge.core.text import loggable, printable_json
+from forge.core.text import ScrubbingHandler, loggable, printable_json
 
 if TYPE_CHECKING:
     from forge.core.summary import Summary

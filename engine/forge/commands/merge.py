@@ -21,9 +21,9 @@ def merge(shards: tuple[Path, ...], **options: Any) -> None:
     files = {name: options.pop(name) for name in RESULT_FILES}
     streams = spool_streams()
     with redirect_stdout(sys.stderr):
-        from forge.runs.destinations import Destinations, open_job_for
         from forge.runs.job import JobOptions
-        from forge.runs.merging import merge_shards
+        from forge.runs.merge import merge_shards
+        from forge.runs.outputs import Destinations, open_job_for
 
         with open_job_for(Destinations(**files), JobOptions(**options, offline=True)) as (job, to):
             summary = merge_shards(job, list(shards), to, None if to.output else row_printer(streams.stdout))

@@ -24,9 +24,9 @@ code_option = click.option(
 @click.option("--batch", is_flag=True, help="Price the calls as `forge run --batch` would send them.")
 def plan(run_code: bool, batch: bool, **options: Any) -> None:
     """Show what a run would ask and cost, and call no model."""
-    from forge.replay.plan_text import plan_lines
-    from forge.replay.planner import Planner
     from forge.runs.job import JobOptions, open_job
+    from forge.runs.plan.planner import Planner
+    from forge.runs.plan.text import plan_lines
     from forge.runs.sessions import calls_for
 
     with open_job(JobOptions(**options)) as job, existing_store(job.pipeline.config) as store:
@@ -43,6 +43,6 @@ def existing_store(config: Config) -> closing[Store]:
 
 
 def say(lines: Iterable[str], config: Config) -> None:
-    from forge.replay.wording import harmless
+    from forge.runs.plan.text import harmless
 
     click.echo("\n".join(harmless(lines, config.settings)).rstrip())

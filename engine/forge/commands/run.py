@@ -40,10 +40,9 @@ def run(fresh: bool, batch: bool, ray: str | None, metrics_port: int | None, **o
     stdout = streams.stdout
     # What a plugin or a python step prints must not land among the rows.
     with _rare_collections(), redirect_stdout(sys.stderr):
-        from forge.runs.destinations import Destinations, open_job_for
         from forge.runs.execution import Execution
-        from forge.runs.fitting import Fitter
         from forge.runs.job import JobOptions
+        from forge.runs.outputs import Destinations, UnfitRows, open_job_for
 
         shard = _shard(options.pop("shard"), options.pop("own_limits"))
         with (
@@ -51,7 +50,9 @@ def run(fresh: bool, batch: bool, ray: str | None, metrics_port: int | None, **o
             _scheduler(ray) as scheduler,
         ):
             echo = (
-                None if to.output else Fitter(job, to).before(row_printer(stdout, is_sealed=bool(job.share)))
+                None
+                if to.output
+                else UnfitRows(job, to).before(row_printer(stdout, is_sealed=bool(job.share)))
             )
             execution = Execution(
                 job, to, fresh=fresh, batch=batch, metrics_port=metrics_port, echo=echo, scheduler=scheduler
@@ -68,7 +69,7 @@ def _scheduler(ray: str | None) -> AbstractContextManager[Scheduler]:
 
     if ray is None:
         return nullcontext(LocalScheduler())
-    from forge.cluster.connection import connected
+    from forge.runs.ray.connection import connected
 
     return connected(ray)
 

@@ -21,7 +21,7 @@ def store() -> None:
 def info(pipeline: Path) -> None:
     """Show the store's size, and its contents by model and by pipeline."""
     from forge.pipeline.config import read_config
-    from forge.replay.upkeep import info_lines
+    from forge.runs.plan.stored import info_lines
 
     config = read_config(pipeline, needs_endpoints=False)
     config.document.raise_problems()
@@ -36,12 +36,14 @@ def info(pipeline: Path) -> None:
 def show(row: int, run_code: bool, **options: Any) -> None:
     """Show a row's requests, replies, reasoning and tool results."""
     from forge.core.text import counted
-    from forge.replay.transcript import Transcript
     from forge.runs.job import JobOptions, open_job
+    from forge.runs.plan.stored import Transcript
 
     with open_job(JobOptions(**options)) as job, existing_store(job.pipeline.config) as opened:
-        if row > job.intake.count:
-            raise UsageError(f"there is no row {row}: the input has {counted(job.intake.count, 'row')}")
+        if row > job.checked_input.count:
+            raise UsageError(
+                f"there is no row {row}: the input has {counted(job.checked_input.count, 'row')}"
+            )
         transcript = Transcript(job, opened, runs_code=run_code)
         run_loop(transcript.replay.run(transcript, row))
         say(transcript.lines, job.pipeline.config)
@@ -61,9 +63,9 @@ def prune(
 ) -> None:
     """Drop replies and give their space back. With both conditions, a reply must meet both."""
     from forge.pipeline.config import read_config
-    from forge.replay import upkeep
-    from forge.runs.history import drop_copied_rows
     from forge.runs.job import JobOptions, open_job
+    from forge.runs.plan import stored
+    from forge.store.history import drop_copied_rows
     from forge.store.prune import hold_alone
 
     if not unused and older_than is None:
@@ -78,9 +80,9 @@ def prune(
         keep: set[int] = set()
         if unused:
             with open_job(JobOptions(**options)) as job:
-                keep = run_loop(upkeep.replies_in_use(job, opened, runs_code=run_code))
+                keep = run_loop(stored.replies_in_use(job, opened, runs_code=run_code))
         say(
-            upkeep.prune_lines(opened, keep, older_than, all_pipelines=all_pipelines, dry_run=dry_run), config
+            stored.prune_lines(opened, keep, older_than, all_pipelines=all_pipelines, dry_run=dry_run), config
         )
         if not dry_run:
             drop_copied_rows(config.store_folder, None if all_pipelines else config.path)

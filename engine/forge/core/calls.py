@@ -6,10 +6,10 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from forge.core.chat import Message, Reply, Request
-from forge.core.digests import digest
 from forge.core.errors import CallError, ErrorCode
 from forge.core.events import StreamEvent
 from forge.core.settings import Route
+from forge.core.values import digest
 
 Listener = Callable[[list[StreamEvent]], Awaitable[None]]
 

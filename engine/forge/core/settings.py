@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from forge.core.chat import Usage
-from forge.core.scrubbing import scrubbed
+from forge.core.text import scrubbed
 
 JsonMode = Literal["schema", "object", "none"]
 DEFAULT = "default"

@@ -12,8 +12,7 @@ from forge.core.errors import CallError, ErrorCode, Problem, UsageError, suggest
 from forge.core.settings import Route
 from forge.core.steps import Names
 from forge.core.yaml12 import KeyPath
-from forge.pipeline.config import check_served
-from forge.pipeline.files import load_file
+from forge.pipeline.config import check_served, load_file
 from forge.pipeline.scope import Scope
 from forge.steps.answers import AnswerSchema
 from forge.steps.asker import ModelAsker

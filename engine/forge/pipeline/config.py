@@ -1,20 +1,21 @@
-"""The part of a pipeline file that governs calls: all that the gateway and `forge doctor` need."""
+"""The part of a pipeline file that governs calls, and the files that it names."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
+from forge.core import limits
 from forge.core.errors import Problem, UsageError, suggest
-from forge.core.scrubbing import keep_secret
+from forge.core.formats import Reader, Source, Writer
 from forge.core.settings import DEFAULT, Endpoint, Settings, StageChoice
+from forge.core.text import keep_secret
 from forge.core.yaml12 import KeyPath, load_yaml
-from forge.pipeline.document import Document, read_text
-from forge.pipeline.endpoints import endpoint_from, model_from, secrets_of
+from forge.pipeline.document import Document, check_shape, read_text
+from forge.pipeline.endpoints import endpoint_from, model_from, registry_endpoints, secrets_of
 from forge.pipeline.environment import Environment
-from forge.pipeline.registry import registry_endpoints
-from forge.pipeline.shape import check_shape
-from forge.plugins import Plugins
+from forge.plugins import Plugins, setting_up
 
 BUILTIN_PRESETS: dict[str, dict[str, Any]] = {
     name: dict(
@@ -177,3 +178,40 @@ def check_served(model: str, config: Config) -> None:
     served = dict.fromkeys(name for each in endpoints for name in each.models or ())
     if endpoints and model not in served:
         raise UsageError(Problem(f"no endpoint serves '{model}'", hint=suggest(model, served, "models")))
+
+
+def _format_of(path: Path) -> str:
+    if not path.suffix:
+        raise UsageError(
+            Problem(f"{path} has no extension to tell its format", hint="Name it like rows.jsonl.")
+        )
+    return path.suffix[1:].lower()
+
+
+def reader_for(path: Path, plugins: Plugins, format: str | None = None) -> Reader:
+    format = format.lower() if format else _format_of(path)
+    with setting_up(f"the {format} reader"):
+        reader: Reader = plugins.find("readers", format, "input format")()
+    return reader
+
+
+def writer_for(path: Path, plugins: Plugins) -> Writer:
+    format = _format_of(path)
+    with setting_up(f"the {format} writer"):
+        writer: Writer = plugins.find("writers", format, "output format")()
+    return writer
+
+
+def check_exists(path: Path) -> None:
+    # Unlike Path's, these answer for a name that no file could have.
+    if (is_folder := os.path.isdir(path)) or not os.path.exists(path):
+        hint = f"For a row for each file in it, use a glob such as {path}/*.txt." if is_folder else None
+        raise UsageError(Problem(f"there is no file {path}", hint=hint))
+
+
+def load_file(name: str, config: Config) -> Any:
+    path = config.plugins.locate(name)
+    check_exists(path)
+    if path.stat().st_size > limits.SMALL_FILE_BYTES:
+        raise UsageError(f"{path} is larger than {limits.SMALL_FILE_BYTES // limits.MB} MB")
+    return reader_for(path, config.plugins).load(Source(path, str(path)))

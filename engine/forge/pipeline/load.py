@@ -12,14 +12,12 @@ from forge.core import limits
 from forge.core.errors import Problem, UsageError, suggest
 from forge.core.settings import Ceilings
 from forge.core.yaml12 import KeyPath, load_yaml
-from forge.pipeline.config import Config
+from forge.pipeline.config import Config, load_file
 from forge.pipeline.document import dotted
-from forge.pipeline.files import load_file
 from forge.pipeline.model import Check, Export, InputSpec, Pipeline, Variant
 from forge.pipeline.scope import Scope
 from forge.pipeline.steps import StepCompiler
-from forge.templating.compiler import Compiler
-from forge.templating.nested import NestedTemplates
+from forge.templating.compiler import Compiler, NestedTemplates
 
 _GIVEN = "_given_vars"
 """The names that --var set. They are kept in the document, as a Ray worker's copy has them under `vars`."""

@@ -11,8 +11,7 @@ from forge.core.steps import Names
 from forge.core.yaml12 import KeyPath
 from forge.pipeline.config import Config
 from forge.pipeline.document import read_text
-from forge.templating.compiler import Compiled, Compiler, Expression, Template, sole_expression
-from forge.templating.nested import is_template
+from forge.templating.compiler import Compiled, Compiler, Expression, Template, is_template, sole_expression
 
 
 class Use(Struct, frozen=True):

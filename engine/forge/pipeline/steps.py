@@ -9,9 +9,9 @@ from msgspec import Struct
 
 from forge.core import limits
 from forge.core.errors import CallError, ErrorCode, Problem, SetupError, UsageError, suggest
-from forge.core.options import checked_options
 from forge.core.settings import Route
 from forge.core.steps import Names, Step
+from forge.core.values import checked_options
 from forge.core.yaml12 import KeyPath
 from forge.pipeline.asking import ASKING_KEYS, AskerBuilder, Keys
 from forge.pipeline.scope import Scope, Use

@@ -1,23 +1,44 @@
-"""Gates a run against an earlier one."""
+"""Compares rows with an earlier run's, on disk: for `--baseline` and for `forge diff`."""
 
-from collections.abc import Iterable, Iterator
+import hashlib
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from forge.core.errors import Problem, UsageError
-from forge.core.formats import Row
+import msgspec
+from msgspec import Struct, json
+
+from forge.core import limits
+from forge.core.errors import Problem, SetupError, UsageError, suggest
+from forge.core.formats import Row, Source
 from forge.core.summary import Comparison, Flip, Overlap, Rate, Summary
-from forge.core.text import counted
+from forge.core.text import counted, one_line
+from forge.pipeline.config import check_exists, reader_for
+from forge.plugins import Plugins
+from forge.results.tally import is_by_fallback
 from forge.results.text import in_combination
 from forge.runs.job import Job
-from forge.runs.joining import Earlier
+from forge.store.scratch import Occurrences, scratch_db
+from forge.templating.values import as_text
 
 _MOST_FLIPS = 100
 _MOST_FLIPS_IN_ALL = 2000
 
 Comparisons = list[tuple[dict[str, Any], dict[str, Comparison]]]
 """Each combination's matrix values, and its comparisons by check."""
+_KEY_HINT = "--key names the columns that identify a row."
+OnFlip = Callable[[Row, str, Comparison, Flip], object]
+
+canonical = json.Encoder(order="sorted").encode
+
+# Such a row says nothing of the model, and as a miss it would lower the rate to be matched.
+_SERVER_FAULTS = frozenset(
+    {"TRANSPORT", "TIMEOUT", "SERVER", "RATE_LIMIT", "STREAM_CLOSED", "QUOTA", "MODEL_NOT_FOUND", "AUTH"}
+)
 
 
 class Baseline:
@@ -27,8 +48,10 @@ class Baseline:
         self._job = job
         if not job.pipeline.checks:
             raise UsageError("a baseline compares the rates of checks, and the pipeline has none")
-        key = job.intake.key
-        self._earlier = Earlier(path, job.pipeline.config.plugins, [key] if key else job.intake.columns)
+        key = job.checked_input.key
+        self._earlier = EarlierRun(
+            path, job.pipeline.config.plugins, [key] if key else job.checked_input.columns
+        )
         try:
             overlap, comparisons = self._compare(self._rows_to_come())
             matching = (
@@ -56,7 +79,7 @@ class Baseline:
         return overlap, comparisons
 
     def _rows_to_come(self) -> Iterator[Row]:
-        for number, row in enumerate(self._job.intake.rows, 1):
+        for number, row in enumerate(self._job.checked_input.rows, 1):
             for variant in self._job.pipeline.variants:
                 facts = {"row": number, "status": "ok", "checks": {}, "matrix": variant.matrix, "steps": {}}
                 yield row | {"_forge": facts}
@@ -90,3 +113,167 @@ def require_overlap(overlap: Overlap, comparisons: Comparisons, matching: str) -
 def _keep(most: int, row: Row, name: str, comparison: Comparison, flip: Flip) -> None:
     comparison.flips.insert(len(comparison.flips) if flip.passes else comparison.broke - 1, flip)
     del comparison.flips[most:]
+
+
+class _OutputScan:
+    """What an output shows of the pipeline that made it."""
+
+    def __init__(self, rows: Iterable[Row]) -> None:
+        self.columns: dict[str, Any] = {}
+        self.checks: dict[str, Any] = {}
+        self.matrices: dict[bytes, dict[str, Any]] = {}
+        self._steps = {"_forge"}
+        for row in rows:
+            facts = row["_forge"]
+            self.columns.update(row)
+            self.checks.update(facts["checks"])
+            self.matrices[canonical(facts["matrix"])] = facts["matrix"]
+            self._steps.update(facts["steps"])
+            if len(self.matrices) > limits.MATRIX_COMBINATIONS:
+                raise UsageError(
+                    f"the rows have more than {limits.MATRIX_COMBINATIONS:,} matrix combinations"
+                )
+
+    def input_columns(self, rows: Iterable[Row]) -> list[str]:
+        """Steps follow the input in a row, so: all that precedes the first step that a model answered."""
+        return list({name: None for row in rows for name in takewhile(lambda n: n not in self._steps, row)})
+
+
+def diff(
+    old: Path, new: Path, keys: list[str], max_drop: float, on_flip: OnFlip
+) -> tuple[Overlap, Comparisons]:
+    plugins = Plugins()
+    scan = _OutputScan(finished_rows(new, plugins))
+    if not scan.checks:
+        raise UsageError(Problem("it has no checks to compare", str(new)))
+    for key in keys:
+        if key not in scan.columns:
+            hint = suggest(key, scan.columns, "columns")
+            raise UsageError(Problem(f"the key '{key}' is not a column", str(new), hint=hint))
+    columns = keys or scan.input_columns(finished_rows(new, plugins))
+    by_matrix = {
+        mark: {name: Comparison(max_drop, Rate(), Rate()) for name in scan.checks} for mark in scan.matrices
+    }
+    with closing(EarlierRun(old, plugins, columns)) as earlier:
+        overlap = earlier.compare(
+            finished_rows(new, plugins), lambda _, row: by_matrix[canonical(row["_forge"]["matrix"])], on_flip
+        )
+    comparisons = [(matrix, by_matrix[mark]) for mark, matrix in scan.matrices.items()]
+    hint = f"Rows were matched on matrix values and the columns {', '.join(columns[:20])}. {_KEY_HINT}"
+    require_overlap(overlap, comparisons, hint)
+    if not keys and overlap.only_old and overlap.only_new:
+        # One of those columns may be a step's, and then the rows that changed are the ones left out.
+        raise UsageError(Problem("each file has rows that the other lacks", hint=hint))
+    return overlap, comparisons
+
+
+class _Error(Struct):
+    step: str | None
+    code: str
+
+
+class _Facts(Struct):
+    row: int
+    status: Literal["ok", "failed", "pending"]
+    error: _Error | None
+    checks: dict[str, bool | None]
+    matrix: dict[str, Any]
+    steps: dict[str, dict[str, Any]]
+
+
+def finished_rows(path: Path, plugins: Plugins) -> Iterator[Row]:
+    """The rows of a complete run's JSONL output. Raises UsageError for any other file."""
+    hint = "Give the JSONL output of a complete `forge run`."
+    check_exists(path)
+    if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet"):
+        raise UsageError(Problem("only JSONL output can be compared", str(path), hint=hint))
+    number = 0
+    try:
+        for number, row in enumerate(reader_for(path, plugins, "jsonl").rows(Source(path, str(path))), 1):
+            if msgspec.convert(row.get("_forge"), _Facts).status == "pending":
+                raise UsageError(
+                    Problem(f"row {number} is pending: that run stopped early", str(path), None, hint)
+                )
+            yield row
+    except msgspec.ValidationError as error:
+        message = f"row {number} has no sound `_forge`: {error}"
+        raise UsageError(Problem(message, str(path), hint=hint)) from None
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if not number:
+        raise UsageError(Problem("it has no rows", str(path), hint=hint))
+
+
+class EarlierRun:
+    """An earlier run's results. Rows match on `columns` and matrix values; equal rows pair off in order."""
+
+    def __init__(self, path: Path, plugins: Plugins, columns: list[str]) -> None:
+        self.path = path
+        self._columns = columns
+        self._count = 0
+        self._db = scratch_db("CREATE TABLE old (mark, nth, result, PRIMARY KEY (mark, nth)) WITHOUT ROWID")
+        try:
+            with _on_disk():
+                for mark, row in self._marked(finished_rows(path, plugins)):
+                    facts = row["_forge"]
+                    is_answered = (facts["error"] or {}).get("code") not in _SERVER_FAULTS
+                    result = facts["row"], facts["checks"] if is_answered else None, is_by_fallback(facts)
+                    self._db.execute("INSERT INTO old VALUES (?, ?, ?)", (*mark, json.encode(result)))
+                    self._count += 1
+        except BaseException:
+            self.close()
+            raise
+
+    def compare(
+        self, rows: Iterable[Row], comparisons: Callable[[int, Row], dict[str, Comparison]], on_flip: OnFlip
+    ) -> Overlap:
+        """Counts each row into the comparisons, by check, that belong to its place and values."""
+        overlap = Overlap(str(self.path))
+        with _on_disk():
+            for place, (mark, row) in enumerate(self._marked(rows)):
+                found = self._db.execute("SELECT result FROM old WHERE mark = ? AND nth = ?", mark).fetchone()
+                if found is None:
+                    overlap.only_new += 1
+                    continue
+                facts, (old_row, old_checks, old_by_fallback) = row["_forge"], json.decode(found[0])
+                if old_checks is None or facts["status"] == "pending":
+                    overlap.unanswered += 1
+                    continue
+                overlap.matched += 1
+                for name, comparison in comparisons(place, row).items():
+                    passed, passes = old_checks.get(name), facts["checks"].get(name)
+                    comparison.rows += 1
+                    if passed is not None and passes is None:
+                        # Leaving it out would hide a lost pass, or let a dropped miss make up for one.
+                        comparison.unchecked += 1
+                        passes = False
+                    comparison.old.count(passed, old_by_fallback)
+                    comparison.new.count(passes, is_by_fallback(facts))
+                    if passed is not None and passes is not None and passed != passes:
+                        comparison.broke += passed
+                        comparison.fixed += passes
+                        on_flip(row, name, comparison, Flip(facts["row"], old_row, self._label(row), passes))
+        overlap.only_old = self._count - overlap.matched - overlap.unanswered
+        return overlap
+
+    def _marked(self, rows: Iterable[Row]) -> Iterator[tuple[tuple[bytes, int], Row]]:
+        with closing(Occurrences()) as occurrences:
+            for row in rows:
+                values = [row["_forge"]["matrix"], *map(row.get, self._columns)]
+                mark = hashlib.sha256(canonical(values)).digest()[:16]
+                yield (mark, occurrences.count(mark)), row
+
+    def _label(self, row: Row) -> str:
+        pairs = (f"{column}={as_text(row.get(column))[:200]}" for column in self._columns[:10])
+        return one_line(", ".join(pairs), 100)
+
+    def close(self) -> None:
+        self._db.close()
+
+
+@contextmanager
+def _on_disk() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.Error as error:
+        raise SetupError(f"cannot keep the baseline in the temporary folder: {error}") from None

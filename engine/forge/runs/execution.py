@@ -16,17 +16,16 @@ from forge.core.events import RunEvent
 from forge.core.formats import RowFile
 from forge.core.summary import Stop, Summary
 from forge.results.tally import Tally
-from forge.runs.destinations import Destinations
-from forge.runs.exposure import exposed
-from forge.runs.history import Counts, Recorder
+from forge.runs.inputs import input_files
 from forge.runs.job import Job
-from forge.runs.publish import Publisher
+from forge.runs.metrics_export import exposed
+from forge.runs.outputs import Destinations, Publisher
 from forge.runs.scheduler import LocalScheduler, OrderedLines, RowQueue, Scheduler
 from forge.runs.sessions import calls_for, stored_session
-from forge.runs.sources import input_files
+from forge.steps.concurrency import RowLimit
 from forge.steps.context import Session
-from forge.steps.crew import Window
 from forge.store.batches import BatchTable
+from forge.store.history import Counts, Recorder
 from forge.store.locks import turn
 from forge.store.replies import RunKind, Store
 
@@ -116,7 +115,7 @@ class Execution:
         from forge.batches.transport import BatchTransport
 
         if self._batch:
-            session.window = Window(limits.BATCH_WINDOW_ROWS - 1, limits.BATCH_WINDOW_BYTES)
+            session.limit = RowLimit(limits.BATCH_WINDOW_ROWS - 1, limits.BATCH_WINDOW_BYTES)
         return BatchTransport(scope, store, submits=self._batch, fresh=self._fresh).open(session.stopping)
 
     async def _run_rows(self, scope: CallScope, session: Session) -> None:
@@ -140,10 +139,10 @@ class Execution:
         store.flush()
         summary = self._summary(scope, session, time.monotonic() - started)
         self._publisher.publish(self.rows, summary)
-        if self._echo and self._publisher.sealer:
-            self._echo(self._publisher.sealer.line)
+        if self._echo and self._publisher.shard_writer:
+            self._echo(self._publisher.shard_writer.line)
         if summary.is_complete:
-            store.finish_run(whole_input=self.job.intake.is_whole and self.job.share is None)
+            store.finish_run(whole_input=self.job.checked_input.is_whole and self.job.share is None)
         session.emit(RunEvent("run-completed", {"summary": summary}))
         return summary
 
@@ -166,7 +165,7 @@ class Execution:
         """Called from the recorder's thread."""
         counts = Counts(self.tally.done, self.tally.failed)
         if self.scope is not None:
-            counts.add_spending(self.scope.usage)
+            counts.add_spending(self.scope.usage.models, self.scope.usage.reused)
         return counts
 
     def _summary(self, scope: CallScope, session: Session, seconds: float) -> Summary:

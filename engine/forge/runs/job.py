@@ -10,17 +10,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from forge.core.calls import basis_of
-from forge.core.digests import digest
 from forge.core.errors import SetupError
 from forge.core.settings import Settings
+from forge.core.values import digest
 from forge.pipeline.config import read_config
 from forge.pipeline.load import compile_pipeline
 from forge.pipeline.model import InputSpec, Pipeline
 from forge.pipeline.names import ROW, Binder, Binding
-from forge.runs.intake import Intake, take_in
+from forge.runs.inputs import CheckedInput, check_input
 from forge.runs.row import Graph, WorkItem, graphs_of
-from forge.runs.scratch import Occurrences, scratch_folder
 from forge.runs.shards import Shard, Share, take_share
+from forge.store.scratch import Occurrences, scratch_folder
 
 
 class JobOptions(Struct, frozen=True):
@@ -41,7 +41,7 @@ class Job(Struct):
     options: JobOptions
     pipeline: Pipeline
     input: InputSpec
-    intake: Intake
+    checked_input: CheckedInput
     binding: Binding
     scratch: Path
     graphs: list[Graph]
@@ -50,7 +50,7 @@ class Job(Struct):
     @property
     def size(self) -> int:
         """How many rows come out."""
-        return (self.share.rows if self.share else self.intake.count) * len(self.graphs)
+        return (self.share.rows if self.share else self.checked_input.count) * len(self.graphs)
 
     def items(self, *, in_all_shards: bool = False) -> Generator[WorkItem]:
         steps_by_reads: dict[tuple[str, ...], list[str]] = {}
@@ -59,7 +59,7 @@ class Job(Struct):
                 steps_by_reads.setdefault(self.binding.reads[name], []).append(name)
         columns, place, shard = self.binding.columns, 0, self.share and self.share.shard
         with closing(Occurrences()) as occurrences:
-            for number, row in enumerate(self.intake.rows, 1):
+            for number, row in enumerate(self.checked_input.rows, 1):
                 marks = {}
                 for names, steps in steps_by_reads.items():
                     mark = digest({name: row if name == ROW else row.get(columns[name]) for name in names})
@@ -67,7 +67,7 @@ class Job(Struct):
                     for step_name in steps:
                         marks[step_name] = occurrence
                 # Only now, so that occurrences, and with them store keys, are those of a single run.
-                if shard and not in_all_shards and shard.owner(row, self.intake.key) != shard.index:
+                if shard and not in_all_shards and shard.owner(row, self.checked_input.key) != shard.index:
                     continue
                 for graph in self.graphs:
                     yield WorkItem(place, number, row, graph, marks)
@@ -86,14 +86,18 @@ class Job(Struct):
 
     def name(self) -> bytes:
         """The same for the same command, whatever was edited in between."""
-        source = self.input.path if self.input.rows is None else next(iter(self.intake.rows))
+        source = self.input.path if self.input.rows is None else next(iter(self.checked_input.rows))
         options = self.options
         return digest((source, repr(sorted(options.variables.items())), options.limit, str(options.shard)))
 
     def rivals(self) -> object:
         """The same for runs that would buy the same replies."""
         options = self.options
-        return repr(sorted(options.variables.items())), str(options.shard), next(iter(self.intake.rows))
+        return (
+            repr(sorted(options.variables.items())),
+            str(options.shard),
+            next(iter(self.checked_input.rows)),
+        )
 
 
 @contextmanager
@@ -105,21 +109,21 @@ def open_job(options: JobOptions) -> Iterator[Job]:
     pipeline = compile_pipeline(config, options.variables)
     document, spec = pipeline.config.document, _input_spec(pipeline.input, options.input)
     with scratch_folder() as folder:
-        intake = None
+        checked_input = None
         if document.is_sound("input"):
             with document.at(*(["input"] if options.input is None else [])):
                 try:
-                    intake = take_in(spec, pipeline, folder, options.limit)
+                    checked_input = check_input(spec, pipeline, folder, options.limit)
                 except OSError as error:
                     raise SetupError(
                         f"cannot copy the input to {folder}: {error}. TMPDIR moves it."
                     ) from None
-        binding = Binder(pipeline, intake.columns if intake else None).bind()
+        binding = Binder(pipeline, checked_input.columns if checked_input else None).bind()
         document.raise_problems()
-        assert intake is not None
+        assert checked_input is not None
         graphs = graphs_of(pipeline, binding)
-        share = take_share(options.shard, pipeline, intake) if options.shard else None
-        yield Job(options, pipeline, spec, intake, binding, folder, graphs, share)
+        share = take_share(options.shard, pipeline, checked_input) if options.shard else None
+        yield Job(options, pipeline, spec, checked_input, binding, folder, graphs, share)
 
 
 @asynccontextmanager

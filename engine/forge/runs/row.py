@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from forge.core.calls import Lineage, RunStopped, leaves_pending
-from forge.core.digests import digest
 from forge.core.errors import CallError, ErrorCode
 from forge.core.events import RunEvent
 from forge.core.formats import Row
+from forge.core.values import digest
 from forge.pipeline.model import Check, Export, Pipeline, Variant
 from forge.pipeline.names import ROW, Binding
-from forge.runs.intake import EARLIER_ERROR
-from forge.steps.context import Context, Record, Session
-from forge.steps.crew import side_by_side
+from forge.runs.inputs import EARLIER_ERROR
+from forge.steps.concurrency import side_by_side
+from forge.steps.context import Context, Session, StepReplies
 from forge.steps.node import Node
 from forge.templating.compiler import Expression
 from forge.templating.values import SKIPPED, NeedsSkippedStep
@@ -144,7 +144,7 @@ class RowRun:
         self._session = session
         self._run_step = run_step
         self._names = item.graph.names_for(item.row)
-        self._records: dict[str, Record] = {}
+        self._records: dict[str, StepReplies] = {}
         self._errors: dict[str, CallError] = {}
         self._settled: set[str] = set()
         """Steps that have a value or were skipped."""
@@ -157,7 +157,7 @@ class RowRun:
         item, session = self._item, self._session
         while True:  # A loop, so that a chain may be of any length.
             name = node.name
-            record = self._records[name] = Record()
+            record = self._records[name] = StepReplies()
             context = Context(session, self._names, item.lineage(name), record)
             try:
                 self._names[name] = await self._run_step(node, context)

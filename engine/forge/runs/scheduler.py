@@ -14,9 +14,9 @@ from forge.core.events import RunEvent
 from forge.core.formats import Row
 from forge.runs.job import Job
 from forge.runs.row import RowRun, WorkItem
-from forge.runs.scratch import InOrder
+from forge.steps.concurrency import run_all
 from forge.steps.context import Session
-from forge.steps.crew import share
+from forge.store.scratch import InOrder
 
 _ROWS_BETWEEN_YIELDS = 256
 
@@ -96,7 +96,7 @@ class LocalScheduler:
             await run.run()
             queue.finish(item.place, run.output(), run.reused)
 
-        await share(queue.items, run_row, session.window)
+        await run_all(queue.items, run_row, session.limit)
 
 
 class OrderedLines:

@@ -17,7 +17,7 @@ from forge.core.hookspecs import Observer
 from forge.pipeline.model import Pipeline
 from forge.plugins import Plugins, setting_up
 from forge.steps.context import Session
-from forge.steps.images import read_image
+from forge.steps.prompt import read_image
 from forge.store.replies import RunKind, Store
 
 _LEAST_WORKERS = 1024

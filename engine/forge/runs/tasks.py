@@ -12,9 +12,9 @@ from forge.call.scope import CallScope
 from forge.core.errors import CallError, ErrorCode, Problem, UsageError, suggest
 from forge.core.formats import Row
 from forge.pipeline.config import Config
-from forge.runs.destinations import Destinations
 from forge.runs.execution import Execution
 from forge.runs.job import Job, JobOptions, aside, open_job
+from forge.runs.outputs import Destinations
 from forge.runs.scheduler import LocalScheduler, OrderedLines, RowQueue
 from forge.runs.sessions import calls_for, observers_of, unstored_session
 

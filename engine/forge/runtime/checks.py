@@ -3,8 +3,7 @@
 from importlib.util import find_spec
 from pathlib import Path
 
-from forge.core.errors import Problem, UsageError
-from forge.core.extras import missing_extra
+from forge.core.errors import Problem, UsageError, missing_extra
 from forge.core.settings import RuntimeSpec
 from forge.runtime.launch import installed_server
 from forge.runtime.library import find_model

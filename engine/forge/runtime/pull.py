@@ -12,8 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from forge.core import limits
-from forge.core.errors import UsageError
-from forge.core.extras import missing_extra
+from forge.core.errors import UsageError, missing_extra
 from forge.runtime.child import Child, python_command
 from forge.runtime.faults import unavailable, unusable
 from forge.runtime.library import LocalModel, find_model

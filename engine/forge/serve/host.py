@@ -5,10 +5,10 @@ from pathlib import Path
 
 from aiohttp import web
 
-from forge.core.scrubbing import scrubbed_as_logged
+from forge.core.text import scrubbed_as_logged
 from forge.pipeline.config import Config, read_config
+from forge.pipeline.endpoints import registry_file
 from forge.pipeline.environment import Environment
-from forge.pipeline.registry import registry_file
 from forge.runs.tasks import Tasks
 from forge.serve.admission import Admission, callers_scope
 from forge.serve.managed import ManagedModel

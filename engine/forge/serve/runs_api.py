@@ -14,8 +14,8 @@ from forge.core.formats import RowFile
 from forge.core.summary import Summary
 from forge.results.report.page import report_pieces
 from forge.results.report.verdict import Verdict, verdict_of
-from forge.runs.history import ROWS, SUMMARY, Record, Stamp, records_in
 from forge.serve.host import HOST
+from forge.store.history import ROWS, SUMMARY, FileId, RunRecord, records_in
 
 # A frame cannot send the key, so the console fetches a report and posts it to this empty page.
 # The sandbox cuts it off from the console and the key; the report's own policy then narrows this one.
@@ -40,7 +40,7 @@ def install(app: web.Application) -> None:
     def verdict(folder: Path) -> Verdict:
         return verdict_of(_summary(folder))
 
-    def view(folder: Path, record: Record) -> dict[str, Any]:
+    def view(folder: Path, record: RunRecord) -> dict[str, Any]:
         shown = _unjudged(record)
         has_report = False
         if record.exit_code is not None:
@@ -67,7 +67,7 @@ def install(app: web.Application) -> None:
     app.router.add_get("/static/report-frame", _frame)
 
 
-def _unjudged(record: Record) -> Verdict:
+def _unjudged(record: RunRecord) -> Verdict:
     if record.is_live:
         return Verdict("warn", "Running", "")
     if record.error is not None:
@@ -102,13 +102,13 @@ def _page_of(store: Path, run_id: str) -> str:
     raise web.HTTPNotFound(text="there is no report of that run")
 
 
-def _render(folder: Path, record: Record) -> str:
+def _render(folder: Path, record: RunRecord) -> str:
     summary, stamp = _summary(folder), record.rows_file
     path = Path(stamp.path) if stamp else folder / ROWS
 
     def is_intact() -> bool:
         status = path.stat()
-        return Stamp.of(path, status) == stamp if stamp else status.st_size == record.copied_bytes
+        return FileId.of(path, status) == stamp if stamp else status.st_size == record.copied_bytes
 
     with suppress(*_UNREADABLE):
         if is_intact():

@@ -7,7 +7,7 @@ from typing import Any
 from aiohttp import web
 
 from forge.core.settings import Endpoint
-from forge.runs.exposure import PROMETHEUS_TEXT
+from forge.runs.metrics_export import PROMETHEUS_TEXT
 from forge.serve.catalogue import by_priority, listing_of, offered_models
 from forge.serve.errors import Refusal
 from forge.serve.host import HOST, Host

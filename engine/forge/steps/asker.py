@@ -10,12 +10,19 @@ from msgspec.structs import replace
 from forge.core.calls import AskOptions, FailedEarlier
 from forge.core.chat import Message, Reply, Request
 from forge.core.errors import CallError, ErrorCode
-from forge.core.events import StreamEvent
+from forge.core.events import (
+    BlockEnd,
+    BlockStart,
+    Finish,
+    ReasoningDelta,
+    StreamEvent,
+    TextDelta,
+    ToolCallDelta,
+)
 from forge.core.settings import Route
 from forge.core.steps import Names, StepContext
 from forge.steps.answers import AnswerSchema, Miss
-from forge.steps.context import Context, Record
-from forge.steps.narrator import Narrator
+from forge.steps.context import Context, StepReplies
 from forge.steps.tools import Tool, answer_call
 from forge.templating.compiler import Expression
 
@@ -42,13 +49,15 @@ class ModelAsker(Struct):
         find_fault: FaultFinder | None = None,
     ) -> Any:
         assert isinstance(context, Context)
-        return (await self.converse(context, tuple(messages), on_event and Narrator(on_event), find_fault))[0]
+        return (
+            await self.converse(context, tuple(messages), on_event and EventForwarder(on_event), find_fault)
+        )[0]
 
     async def converse(
         self,
         context: Context,
         messages: tuple[Message, ...],
-        listener: Narrator | None = None,
+        listener: EventForwarder | None = None,
         find_fault: FaultFinder | None = None,
     ) -> tuple[Any, Reply]:
         """The value, and the reply that gave it."""
@@ -60,29 +69,31 @@ class ModelAsker(Struct):
             size += len(message.content)
             for image in message.images:
                 size += len(image.data)
-        context.session.window.held += size
-        talk = Record()
+        context.session.limit.held += size
+        replies = StepReplies()
         try:
             try:
-                return await self._talk(context, request, schema, talk, listener, find_fault, fresh=False)
+                return await self._exchange(
+                    context, request, schema, replies, listener, find_fault, fresh=False
+                )
             except _Unusable as error:
-                if not talk.replies[-1].reused:
+                if not replies.replies[-1].reused:
                     raise
                 if context.may_fail:
                     raise FailedEarlier(error.code, error.message) from None
-            talk = Record()  # What failed in an earlier run is asked again, from the start.
-            return await self._talk(context, request, schema, talk, listener, find_fault, fresh=True)
+            replies = StepReplies()  # What failed in an earlier run is asked again, from the start.
+            return await self._exchange(context, request, schema, replies, listener, find_fault, fresh=True)
         finally:
-            context.session.window.held -= size
-            context.record.add(talk)
+            context.session.limit.held -= size
+            context.record.add(replies)
 
-    async def _talk(
+    async def _exchange(
         self,
         context: Context,
         request: Request,
         schema: AnswerSchema | None,
-        talk: Record,
-        listener: Narrator | None,
+        replies: StepReplies,
+        listener: EventForwarder | None,
         find_fault: FaultFinder | None,
         *,
         fresh: bool,
@@ -91,45 +102,45 @@ class ModelAsker(Struct):
         how = AskOptions(context.lineage, fresh, context.may_fail, self.allow_truncated, listener)
         while True:
             reply = await session.caller.ask(request, route, how)
-            talk.replies.append(reply)
+            replies.replies.append(reply)
             if listener:
                 listener.finish(reply)
             if session.observers:
                 context.emit("reply-received", request=request, reply=reply)
             if reply.tool_calls:
-                answers = await self._use_tools(context, request, talk, how)
+                answers = await self._use_tools(context, request, replies, how)
             else:
                 try:
                     value = self._value(reply, schema, context)
                     break
                 except Miss as miss:
-                    if talk.repairs == self.repairs:
+                    if replies.repairs == self.repairs:
                         said = reply.text if len(reply.text) <= 200 else f"{reply.text[:200]}…"
-                        message = f"{miss}, after {talk.repairs} repairs. The last reply: {said!r}"
+                        message = f"{miss}, after {replies.repairs} repairs. The last reply: {said!r}"
                         raise _Unusable(ErrorCode.INVALID_OUTPUT, message) from None
-                    talk.repairs += 1
+                    replies.repairs += 1
                     wanted = "the corrected JSON" if schema else "the corrected answer"
                     answers = [Message("user", f"{miss}. Reply again with only {wanted}.")]
             request = replace(request, messages=(*request.messages, reply.as_message(), *answers))
-        # The finder's replies join this talk's, so that they are dropped with it if it is asked again.
-        if find_fault and (fault := await find_fault(replace(context, record=talk), value)):
+        # The finder's replies join this replies's, so that they are dropped with it if it is asked again.
+        if find_fault and (fault := await find_fault(replace(context, record=replies), value)):
             raise _Unusable(ErrorCode.STEP, fault)
         return value, reply
 
     async def _use_tools(
-        self, context: Context, request: Request, talk: Record, how: AskOptions
+        self, context: Context, request: Request, replies: StepReplies, how: AskOptions
     ) -> list[Message]:
         if not self.tools:
             raise _Unusable(ErrorCode.INVALID_OUTPUT, "the model called a tool, but the step has none")
-        if len(talk.replies) - talk.repairs > self.max_turns:
+        if len(replies.replies) - replies.repairs > self.max_turns:
             message = f"the model was still calling tools after {self.max_turns} turns (max_turns)"
             raise _Unusable(ErrorCode.STEP, message)
-        calls = talk.replies[-1].tool_calls
+        calls = replies.replies[-1].tool_calls
         answers = await asyncio.gather(
             *(answer_call(call, place, self.tools, request, context, how) for place, call in enumerate(calls))
         )
         failed = [(call, answer) for call, answer in zip(calls, answers, strict=True) if answer.is_error]
-        talk.tool_errors += tuple(f"{call.name}: {answer.content}" for call, answer in failed)
+        replies.tool_errors += tuple(f"{call.name}: {answer.content}" for call, answer in failed)
         return answers
 
     def _value(self, reply: Reply, schema: AnswerSchema | None, context: Context) -> Any:
@@ -142,3 +153,34 @@ class ModelAsker(Struct):
 
 class _Unusable(CallError):
     """The replies were whole, but gave no value."""
+
+
+class EventForwarder:
+    def __init__(self, on_event: Callable[[StreamEvent], None]) -> None:
+        self._on_event = on_event
+        self._has_streamed = False
+
+    async def __call__(self, events: list[StreamEvent]) -> None:
+        self._has_streamed = True
+        for event in events:
+            self._on_event(event)
+
+    def finish(self, reply: Reply) -> None:
+        if not self._has_streamed:
+            self._replay(reply)
+        self._has_streamed = False
+        self._on_event(Finish(reply.finish_reason, reply.model))
+
+    def _replay(self, reply: Reply) -> None:
+        blocks: list[tuple[BlockStart, StreamEvent]] = []
+        if reply.reasoning:
+            blocks.append((BlockStart(0, "reasoning"), ReasoningDelta(0, reply.reasoning)))
+        if reply.text:
+            blocks.append((BlockStart(len(blocks), "text"), TextDelta(len(blocks), reply.text)))
+        for index, call in enumerate(reply.tool_calls, len(blocks)):
+            blocks.append(
+                (BlockStart(index, "tool-call", call.id, call.name), ToolCallDelta(index, call.arguments))
+            )
+        for start, delta in blocks:
+            for event in (start, delta, BlockEnd(start.index)):
+                self._on_event(event)

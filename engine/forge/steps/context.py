@@ -14,11 +14,11 @@ from msgspec import Struct
 
 from forge.core.calls import Caller, Lineage
 from forge.core.chat import Image, Reply
-from forge.core.digests import digest
 from forge.core.errors import CallError
 from forge.core.events import RunEvent
 from forge.core.hookspecs import Observer
-from forge.steps.crew import Window
+from forge.core.values import digest
+from forge.steps.concurrency import RowLimit
 
 log = logging.getLogger("forge")
 
@@ -40,7 +40,7 @@ class RunControl(Protocol):
 
 
 class Session:
-    """What all the rows of a run share."""
+    """What all the rows of a run run_all."""
 
     def __init__(
         self, caller: Caller, control: RunControl, observers: dict[str, Observer], workers: int
@@ -48,7 +48,7 @@ class Session:
         self.caller = caller
         self.control = control
         self.observers = observers
-        self.window = Window(workers)
+        self.limit = RowLimit(workers)
         # Not the loop's own pool, which name look-ups and token counts need.
         self.threads = ThreadPoolExecutor(_THREADS, "forge-step")
         self._failed_observers: set[str] = set()
@@ -75,14 +75,14 @@ class Session:
                     log.warning("the observer %s failed on %s: %r; the run goes on", name, event.type, error)
 
 
-class Record(Struct):
+class StepReplies(Struct):
     """The replies behind one step's value for one row."""
 
     replies: list[Reply] = []
     repairs: int = 0
     tool_errors: tuple[str, ...] = ()
 
-    def add(self, other: Record) -> None:
+    def add(self, other: StepReplies) -> None:
         self.replies += other.replies
         self.repairs += other.repairs
         self.tool_errors += other.tool_errors
@@ -119,7 +119,7 @@ class Context(Struct):
     session: Session
     names: dict[str, Any]
     lineage: Lineage
-    record: Record
+    record: StepReplies
     may_fail: bool = False
     """The step may do without this answer, so one that failed in an earlier run is not yet asked again."""
 

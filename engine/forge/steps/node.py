@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from forge.core import limits
 from forge.core.calls import FailedEarlier, Lineage, RunStopped, leaves_pending
-from forge.core.digests import digest
 from forge.core.errors import CallError, ErrorCode
-from forge.steps.context import Context, Record
-from forge.steps.crew import share
+from forge.core.values import digest
+from forge.steps.concurrency import run_all
+from forge.steps.context import Context, StepReplies
 from forge.templating.compiler import Expression
 from forge.templating.values import SKIPPED, NeedsSkippedStep, plain, shown
 
@@ -82,7 +82,7 @@ class Node(Struct, eq=False):
 
         async def run_branch(place: int, may_fail: bool) -> None:
             nonlocal lacks_a_step
-            branch = branches[place] = replace(branches[place], record=Record(), may_fail=may_fail)
+            branch = branches[place] = replace(branches[place], record=StepReplies(), may_fail=may_fail)
             errors.pop(place, None)
             try:
                 if when is None or when(branch.names):
@@ -94,14 +94,14 @@ class Node(Struct, eq=False):
 
         if not branches:
             return []
-        record, window = branches[0].record, branches[0].session.window
+        record, limit = branches[0].record, branches[0].session.limit
         try:
             first_try = partial(run_branch, may_fail=self.min_ok is not None)
-            await share(iter(range(len(branches))), first_try, window)
+            await run_all(iter(range(len(branches))), first_try, limit)
             # A failure that `min_ok` covers is settled, and is not paid for again.
             short = [place for failed, _ in self._shortfalls(values, errors) for place in failed]
             if again := [place for place in short if isinstance(errors[place], FailedEarlier)]:
-                await share(iter(again), partial(run_branch, may_fail=False), window)
+                await run_all(iter(again), partial(run_branch, may_fail=False), limit)
         finally:
             for branch in branches:
                 if branch.record is not record:

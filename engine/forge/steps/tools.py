@@ -11,8 +11,8 @@ import msgspec
 
 from forge.core.calls import AskOptions, Work
 from forge.core.chat import Message, Request, ToolCall, ToolSpec
-from forge.core.digests import digest
 from forge.core.errors import UsageError, suggest
+from forge.core.values import digest
 from forge.steps.context import Context
 from forge.templating.values import as_text
 
@@ -77,7 +77,7 @@ def _is_for_refs(key: str, value: Any) -> bool:
 async def answer_call(
     call: ToolCall, place: int, tools: dict[str, Tool], request: Request, context: Context, how: AskOptions
 ) -> Message:
-    """A tool's result, or its error, for the model. Results are stored, so a rerun replays the same talk."""
+    """A tool's result, or its error, for the model. It is stored, so a rerun sends the same messages."""
     session, tool = context.session, tools.get(call.name)
     work = Work(
         (request.messages, call, place), tool.version if tool else list(tools), request.temperature == 0

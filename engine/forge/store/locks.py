@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
-from forge.core.digests import digest
+from forge.core.values import digest
 from forge.store.database import Database, create_private
 
 log = logging.getLogger("forge")

@@ -1,22 +1,23 @@
-"""Compiles templates and expressions once, and notes the names that each uses."""
+"""Compiles templates and expressions once, checks their filters, and notes the names that each uses."""
 
+import inspect
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cache, cached_property
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from jinja2 import TemplateError, TemplateSyntaxError, meta, nodes
+from jinja2 import TemplateError, TemplateSyntaxError, meta, nodes, pass_context
 from jinja2.parser import Parser
 from jinja2.visitor import NodeTransformer
 
 from forge.core.errors import CallError, ErrorCode, Problem, UsageError, suggest
 from forge.core.steps import Names
+from forge.core.yaml12 import KeyPath
 from forge.plugins import Plugins
 from forge.templating import values
-from forge.templating.bounds import Rendering, joined
-from forge.templating.filters import applied_filter, check_arguments
-from forge.templating.nested import NestedTemplates
-from forge.templating.sandbox import Sandbox, Strictness
+from forge.templating.sandbox import Rendering, Sandbox, Strictness, joined
+from forge.templating.values import SKIPPED, NeedsSkippedStep
 
 _ONE_EXPRESSION = re.compile(r"\s*\{\{((?:(?!\{\{).)*)\}\}\s*", re.DOTALL)
 _RESULT = "forge_result"
@@ -228,3 +229,124 @@ def _path(node: nodes.Node) -> tuple[str, ...] | None:
             start = _path(owner)
             return (*start, key) if start else None
     return None
+
+
+def applied_filter(use: nodes.Filter) -> nodes.Filter:
+    """`map('f', x)` applies `f(x)`."""
+    match use:
+        case nodes.Filter(name="map", args=[nodes.Const(value=str(name)), *args]):
+            return nodes.Filter(
+                use.node, name, args, use.kwargs, use.dyn_args, use.dyn_kwargs, lineno=use.lineno
+            )
+    return use
+
+
+def check_arguments(use: nodes.Filter, function: Callable[..., Any]) -> None:
+    """A filter that has a `trial_value` is also tried on it, if its arguments are literals."""
+    if use.dyn_args or use.dyn_kwargs or hasattr(function, "jinja_pass_arg"):
+        return
+    keywords = {str(each.key): each.value for each in use.kwargs}
+    try:
+        signature = inspect.signature(function)
+    except ValueError:
+        return
+    try:
+        signature.bind(None, *use.args, **keywords)
+        if hasattr(function, "trial_value"):
+            literal = {key: _literal(each) for key, each in keywords.items()}
+            function(function.trial_value, *map(_literal, use.args), **literal)
+    except nodes.Impossible:
+        pass
+    except (TypeError, ValueError) as error:
+        raise UsageError(Problem(f"the filter '{use.name}': {error}", line=use.lineno)) from None
+
+
+def _literal(node: nodes.Expr) -> Any:
+    if not isinstance(node, nodes.Const):
+        raise nodes.Impossible
+    return node.value
+
+
+def is_template(value: Any) -> bool:
+    return isinstance(value, str) and ("{{" in value or "{%" in value)
+
+
+def templates_in(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, str]]:
+    if is_template(value):
+        yield path, value
+    elif isinstance(value, dict | list):
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from templates_in(each, (*path, key))
+
+
+class NestedTemplates:
+    def __init__(self, written: Mapping[KeyPath, Any]) -> None:
+        """`written` has each value by its place: ("vars", NAME) or ("matrix", NAME, INDEX)."""
+        self.places: dict[str, KeyPath] = {}
+        """Where the text of each template first stands."""
+        self.values: dict[str, list[Any]] = {}
+        """For each name, those of its values that hold a template."""
+        self.compiled: dict[str, Compiled] = {}
+        """By text. One that is missing here has a problem, which has been reported."""
+        for path, value in written.items():
+            if found := list(templates_in(value, path)):
+                self.values.setdefault(str(path[1]), []).append(value)
+                for place, text in found:
+                    self.places.setdefault(text, place)
+        # By identity, as a loop or `set` can give the same name to data, which must stay text.
+        self._written = {id(value) for values in self.values.values() for value in values}
+
+    def reached(self, compiled: Compiled, chosen: Mapping[str, Any]) -> list[str]:
+        """The templates that it reads, at any depth. A name not in `chosen` may have any of its values."""
+        found: dict[str, None] = {}
+        unread = [compiled]
+        while unread:
+            for text in self._read_by(unread.pop(), chosen):
+                if text not in found:
+                    found[text] = None
+                    unread.append(self.compiled[text])
+        return list(found)
+
+    def cycle(self) -> list[KeyPath]:
+        """The places of templates that each read the next, and the last of which is the first."""
+        reads = {text: list(self._read_by(each, {})) for text, each in self.compiled.items()}
+        try:
+            TopologicalSorter(reads).prepare()
+        except CycleError as error:
+            return [self.places[text] for text in reversed(error.args[1])]
+        return []
+
+    @pass_context
+    def read(self, rendering: Rendering, value: Any, *fields: str) -> Any:
+        """`value.a.b`, with only that part of it filled."""
+        if id(value) in self._written:
+            value, fields = _descend(value, fields)
+            try:
+                value = self._filled(value, rendering)
+            except NeedsSkippedStep:
+                return SKIPPED
+        for field in fields:
+            value = rendering.environment.getattr(value, field)
+        return value
+
+    def _filled(self, value: Any, rendering: Rendering) -> Any:
+        if isinstance(value, dict):
+            return {key: self._filled(each, rendering) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self._filled(each, rendering) for each in value]
+        if isinstance(value, str) and value in self.compiled:
+            return self.compiled[value].within(rendering)
+        return value
+
+    def _read_by(self, compiled: Compiled, chosen: Mapping[str, Any]) -> Iterator[str]:
+        for name, *fields in compiled.nested_paths:
+            for value in [chosen[name]] if name in chosen else self.values[name]:
+                part, _ = _descend(value, tuple(fields))
+                yield from (text for _, text in templates_in(part) if text in self.compiled)
+
+
+def _descend(value: Any, fields: tuple[str, ...]) -> tuple[Any, tuple[str, ...]]:
+    """As far as the written value goes. The other fields are those of what a template gives."""
+    while fields and isinstance(value, dict) and fields[0] in value:
+        value, fields = value[fields[0]], fields[1:]
+    return value, fields

@@ -1,18 +1,21 @@
-"""The Jinja environment, and the rewriting that makes a parsed template strict."""
+"""The Jinja environment: the bounds on what a template may do, and the rewriting that makes it strict."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from functools import reduce, wraps
 from typing import Any
 
-from jinja2 import StrictUndefined, Undefined, nodes
+from jinja2 import StrictUndefined, Undefined, nodes, pass_context
 from jinja2.filters import make_attrgetter
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
+from forge.core import limits
 from forge.core.errors import suggest
-from forge.templating import bounds, values
+from forge.templating import values
 
+_NUMBER_BITS = limits.NUMBER_DIGITS * math.log2(10)
 _COMPARING_TESTS = {
     "eq": ("eq", "==", "equalto"),
     "ne": ("ne", "!="),
@@ -25,6 +28,44 @@ _COMPARING_TESTS = {
 # Jinja's own versions would work on Python's spelling of a list, an object or null.
 _TEXT_FILTERS = ("capitalize", "lower", "upper", "title", "trim", "wordcount", "center", "striptags")
 _OPERATORS = {"+": values.add, "*": values.multiply, "**": values.power}
+
+
+class Rendering(Context):
+    """One use of a template."""
+
+    passes = 0
+
+    def count(self, passes: int) -> None:
+        self.passes += passes
+        if self.passes > limits.TEMPLATE_PASSES:
+            raise ValueError(f"it makes more than {limits.TEMPLATE_PASSES:,} loop passes and calls")
+
+
+@pass_context
+def counted(rendering: Rendering, items: Iterable[Any]) -> list[Any]:
+    items = list(items)
+    rendering.count(len(items))
+    return items
+
+
+def check_length(length: int) -> None:
+    if length > limits.RENDERED_CHARS:
+        raise ValueError(f"the result is longer than {limits.RENDERED_CHARS:,}")
+
+
+def check_bits(bits: float) -> None:
+    if bits > _NUMBER_BITS:
+        raise ValueError(f"the result has more than {limits.NUMBER_DIGITS:,} digits")
+
+
+def joined(pieces: Iterable[str], between: str = "") -> str:
+    kept, length = [], -len(between)
+    for piece in pieces:
+        kept.append(piece)
+        length += len(piece) + len(between)
+        if length > limits.RENDERED_CHARS:
+            raise ValueError(f"it renders more than {limits.RENDERED_CHARS:,} characters")
+    return between.join(kept)
 
 
 def _comparing(op: str) -> Any:
@@ -41,7 +82,7 @@ def _data(value: Any) -> Any:
 
 class Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(_OPERATORS)
-    concat = staticmethod(bounds.joined)
+    concat = staticmethod(joined)
 
     def __init__(self) -> None:
         super().__init__(undefined=StrictUndefined, finalize=values.as_text, optimized=False)
@@ -58,7 +99,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
             "string": values.as_text,
             "tojson": values.as_json,
             "_compare": values.compare,
-            "_counted": bounds.counted,
+            "_counted": counted,
             "_defined": values.defined,
             "_method": self._method,
             "_truth": values.truth,
@@ -106,7 +147,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def _join(self, items: Any, d: str = "", attribute: str | int | None = None) -> str:
         if attribute is not None:
             items = map(make_attrgetter(self, attribute), items)
-        return bounds.joined(map(values.as_text, items), d)
+        return joined(map(values.as_text, items), d)
 
 
 def _filtered(node: nodes.Expr, name: str, *args: nodes.Expr) -> nodes.Filter:

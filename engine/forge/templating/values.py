@@ -9,7 +9,7 @@ from typing import Any
 from jinja2 import StrictUndefined, TemplateRuntimeError, Undefined
 from msgspec import json
 
-from forge.templating.bounds import check_bits, check_length
+from forge.templating.sandbox import check_bits, check_length
 
 _NUMERIC = re.compile(r"\s*[-+]?(\d++\.?\d*|\.\d+)\s*")
 _KINDS: dict[type, str] = {

@@ -8,7 +8,7 @@ from msgspec import DecodeError, Meta, Struct, ValidationError, json
 from forge.core import limits
 from forge.core.chat import Image, Request
 from forge.core.errors import CallError, ErrorCode
-from forge.steps.images import media_type_of
+from forge.steps.prompt import media_type_of
 
 ModelName = Annotated[str, Meta(max_length=limits.MODEL_NAME_CHARS)]
 Count = Annotated[int, Meta(ge=1, le=2**31)]

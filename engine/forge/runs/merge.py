@@ -14,13 +14,11 @@ from forge.core.errors import Problem, SetupError, UsageError
 from forge.core.formats import RowFile
 from forge.core.summary import ModelUse, Summary
 from forge.results.tally import Tally
-from forge.runs.destinations import Destinations
-from forge.runs.fitting import Fitter
+from forge.runs.inputs import input_files
 from forge.runs.job import Job
-from forge.runs.publish import Publisher
-from forge.runs.scratch import InOrder
-from forge.runs.seals import VERSION, Origin, Seal, origin_of, read_seal
-from forge.runs.sources import input_files
+from forge.runs.outputs import Destinations, Publisher, UnfitRows
+from forge.runs.shards import VERSION, Origin, ShardFooter, origin_of, read_footer
+from forge.store.scratch import InOrder
 
 _MOST_NAMED = 20
 _AGAIN = "Copy the file byte for byte, line endings included, or run that shard again."
@@ -33,7 +31,7 @@ _DIFFERENCES = {
 
 class _File(NamedTuple):
     path: Path
-    seal: Seal
+    footer: ShardFooter
     size: int
     """Of its rows."""
 
@@ -43,7 +41,7 @@ def merge_shards(
 ) -> Summary:
     """Raises UsageError, with nothing written, unless `paths` are all the shards of this job, each whole."""
     files = _checked(paths, origin_of(job))
-    if to.baseline and (stale := [file.path for file in files if file.seal.may_hide_drift]):
+    if to.baseline and (stale := [file.path for file in files if file.footer.may_hide_drift]):
         message, hint = "it reused stored replies, which hide drift", "Run that shard with --baseline too."
         raise UsageError(*(Problem(message, str(path), hint=hint) for path in stale))
     with closing(Publisher(job, to, [*input_files(job.input), *paths])) as publisher:
@@ -51,13 +49,13 @@ def merge_shards(
         try:
             summary = _interleave(job, files, rows)
             if echo is not None:
-                echo = Fitter(job, to).before(echo)
+                echo = UnfitRows(job, to).before(echo)
                 with rows.path.open("rb") as lines:
                     for line in lines:
                         echo(line)
         except (OSError, sqlite3.Error) as error:
             raise SetupError(f"cannot write the rows: {error}") from None
-        _add_spending(summary, [file.seal for file in files])
+        _add_spending(summary, [file.footer for file in files])
         publisher.publish(rows, summary)
     return summary
 
@@ -71,7 +69,7 @@ def _checked(paths: list[Path], origin: Origin) -> list[_File]:
             problems += error.problems
     if problems := problems or list(_faults_of_the_set(files)):
         raise UsageError(*problems)
-    return sorted(files, key=lambda file: file.seal.shard)
+    return sorted(files, key=lambda file: file.footer.shard)
 
 
 def _opened(path: Path, origin: Origin) -> _File:
@@ -80,41 +78,41 @@ def _opened(path: Path, origin: Origin) -> _File:
 
     try:
         with path.open("rb") as file:
-            seal, size = read_seal(file)
-        if seal is None:
+            footer, size = read_footer(file)
+        if footer is None:
             raise refusal("it is cut short, or is not the output of `forge run --shard`", _AGAIN)
-        if seal.version != VERSION:
+        if footer.version != VERSION:
             raise refusal("another version of forge wrote it", "Use one version for the shards and merge.")
-        name = f"shard {seal.shard}/{seal.of}"
+        name = f"shard {footer.shard}/{footer.of}"
         for part, (how, hint) in _DIFFERENCES.items():
-            if getattr(seal.origin, part) != getattr(origin, part):
+            if getattr(footer.origin, part) != getattr(origin, part):
                 raise refusal(f"{name} was run {how}", hint)
-        if not seal.complete:
+        if not footer.complete:
             raise refusal(f"{name} is incomplete", "Run it again; it carries on from where it stopped.")
-        found, checksum = _File(path, seal, size), hashlib.sha256()
+        found, checksum = _File(path, footer, size), hashlib.sha256()
         for line in _lines(found):
             checksum.update(line)
     except OSError as error:
         raise refusal(f"cannot read it: {error.strerror or error}") from None
-    if checksum.hexdigest() != seal.sha256:
+    if checksum.hexdigest() != footer.sha256:
         raise refusal(f"the rows of {name} were changed after it wrote them", _AGAIN)
     return found
 
 
 def _faults_of_the_set(files: list[_File]) -> Iterator[Problem]:
     first = files[0]
-    count, asked = first.seal.of, first.seal.asked
-    if other := next((file for file in files if file.seal.of != count), None):
-        message = f"{first.path} is one of {count} shards, but {other.path} is one of {other.seal.of}"
+    count, asked = first.footer.of, first.footer.asked
+    if other := next((file for file in files if file.footer.of != count), None):
+        message = f"{first.path} is one of {count} shards, but {other.path} is one of {other.footer.of}"
         yield Problem(message, hint="Leave out the files of an earlier split.")
         return
     seen: dict[int, Path] = {}
-    for path, seal, _ in files:
-        if seal.shard in seen:
-            yield Problem(f"shard {seal.shard}/{count} is given twice: {seen[seal.shard]} and {path}")
-        seen[seal.shard] = path
-        for what in sorted(asked.keys() | seal.asked.keys()):
-            if (own := seal.asked.get(what)) != asked.get(what):
+    for path, footer, _ in files:
+        if footer.shard in seen:
+            yield Problem(f"shard {footer.shard}/{count} is given twice: {seen[footer.shard]} and {path}")
+        seen[footer.shard] = path
+        for what in sorted(asked.keys() | footer.asked.keys()):
+            if (own := footer.asked.get(what)) != asked.get(what):
                 yield Problem(f"{what} was {asked.get(what)!r} for {first.path}, but {own!r} for {path}")
     missing = (f"{index}/{count}" for index in range(1, count + 1) if index not in seen)
     if named := list(islice(missing, _MOST_NAMED)):
@@ -145,11 +143,11 @@ def _interleave(job: Job, files: list[_File], rows: RowFile) -> Summary:
     return tally.summary()
 
 
-def _add_spending(summary: Summary, seals: list[Seal]) -> None:
-    summary.reused = sum(seal.reused for seal in seals)
-    summary.seconds = max(seal.seconds for seal in seals)
-    for name in sorted({name for seal in seals for name in seal.models}):
-        uses = [seal.models[name] for seal in seals if name in seal.models]
+def _add_spending(summary: Summary, footers: list[ShardFooter]) -> None:
+    summary.reused = sum(footer.reused for footer in footers)
+    summary.seconds = max(footer.seconds for footer in footers)
+    for name in sorted({name for footer in footers for name in footer.models}):
+        uses = [footer.models[name] for footer in footers if name in footer.models]
         prices = [use.usd for use in uses if use.usd is not None]
         counts = ("calls", "failed_calls", "input_tokens", "output_tokens", "cached_tokens")
         summary.models[name] = ModelUse(

@@ -11,27 +11,27 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 DRIVER = "driver"
 _MOST_WAITING_CALLS = 100_000
 
-Letter = tuple[str, bytes]
+Envelope = tuple[str, bytes]
 """Whom it is to, or from, and a pickled message."""
 
 
-class PostOffice:
+class Broker:
     def __init__(self) -> None:
-        self._boxes: dict[str, asyncio.Queue[Letter]] = {DRIVER: asyncio.Queue()}
+        self._queues: dict[str, asyncio.Queue[Envelope]] = {DRIVER: asyncio.Queue()}
 
-    async def post(self, sender: str, letters: list[Letter]) -> None:
-        self._boxes.setdefault(sender, asyncio.Queue())
-        for to, message in letters:
-            if to in self._boxes:
-                self._boxes[to].put_nowait((sender, message))
+    async def post(self, sender: str, envelopes: list[Envelope]) -> None:
+        self._queues.setdefault(sender, asyncio.Queue())
+        for to, message in envelopes:
+            if to in self._queues:
+                self._queues[to].put_nowait((sender, message))
 
-    async def collect(self, name: str) -> list[Letter]:
-        box = self._boxes.setdefault(name, asyncio.Queue())
-        return [await box.get(), *(box.get_nowait() for _ in range(box.qsize()))]
+    async def collect(self, name: str) -> list[Envelope]:
+        queue = self._queues.setdefault(name, asyncio.Queue())
+        return [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]
 
     async def close(self, name: str) -> None:
-        if box := self._boxes.pop(name, None):
-            box.put_nowait((name, b""))  # Ends a `collect` that nobody waits for any more.
+        if queue := self._queues.pop(name, None):
+            queue.put_nowait((name, b""))  # Ends a `collect` that nobody waits for any more.
 
 
 def actor_on(node: str, kind: type, *arguments: Any) -> Any:
@@ -42,13 +42,13 @@ def actor_on(node: str, kind: type, *arguments: Any) -> Any:
     return options.remote(*arguments)
 
 
-class Mailbox:
+class Channel:
     """One party's end. Messages arrive in the order in which they were sent, many to a Ray call."""
 
-    def __init__(self, office: Any, name: str) -> None:
-        self._office = office
+    def __init__(self, broker: Any, name: str) -> None:
+        self._broker = broker
         self._name = name
-        self._outgoing: list[Letter] = []
+        self._outgoing: list[Envelope] = []
         self._has_outgoing = asyncio.Event()
 
     def send(self, to: str, *message: Any) -> None:
@@ -59,10 +59,10 @@ class Mailbox:
         while True:
             await self._has_outgoing.wait()
             self._has_outgoing.clear()
-            letters, self._outgoing = self._outgoing, []
-            await self._office.post.remote(self._name, letters)
+            envelopes, self._outgoing = self._outgoing, []
+            await self._broker.post.remote(self._name, envelopes)
 
     async def receive(self, handle: Callable[..., None]) -> None:
         while True:
-            for sender, message in await self._office.collect.remote(self._name):
+            for sender, message in await self._broker.collect.remote(self._name):
                 handle(sender, *pickle.loads(message))

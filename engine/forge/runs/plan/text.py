@@ -1,19 +1,22 @@
-"""A plan as lines of text."""
+"""Plans, requests and replies as lines of text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+
+import msgspec
 
 from forge.call.routing import Pools
-from forge.core.chat import Usage
-from forge.core.text import counted
-from forge.replay.guesses import LIST_LENGTH
-from forge.replay.planner import Planner, StepPlan
-from forge.replay.wording import request_lines, table
+from forge.core.chat import Message, Request, Usage
+from forge.core.settings import Settings
+from forge.core.text import counted, loggable, printable
+from forge.runs.plan.planner import LIST_LENGTH, Planner, StepPlan
+
+_NOT_SETTINGS = ("messages", "optional", "shared_prefix")
 
 
 def plan_lines(planner: Planner) -> Iterator[str]:
     job = planner.job
     plans = {name: planner.steps[name] for name in job.pipeline.step_names}
-    combinations = f" ({job.intake.count:,} for each of {len(job.graphs)} combinations)"
+    combinations = f" ({job.checked_input.count:,} for each of {len(job.graphs)} combinations)"
     yield f"{counted(len(plans), 'step')}, {counted(job.size, 'row')}{combinations * (len(job.graphs) > 1)}"
     yield ""
     for name in plans:
@@ -118,3 +121,47 @@ def _caveats(planner: Planner, plans: dict[str, StepPlan]) -> Iterator[str]:
         yield f"Overflow was not checked for {', '.join(unknown)}: the window is unknown. Set context_window."
     if models:
         yield "Tokens and cost are estimates. Retries, repairs and tool turns would add calls."
+
+
+def harmless(lines: Iterable[str], settings: Settings) -> Iterator[str]:
+    """Without keys or control characters. What follows a line's first break is data, and is quoted.
+
+    So no data starts a line, where it could pass for forge's own words or for a CI runner's command.
+    """
+    for line in lines:
+        text = printable(settings.scrub(line)).encode(errors="replace").decode()
+        first, *quoted = text.splitlines() or [""]
+        yield loggable(first)
+        indent = " " * (len(first) - len(first.lstrip()))
+        yield from (loggable(f"{indent}| {each}") for each in quoted)
+
+
+def request_lines(request: Request, already_shown: int = 0) -> Iterator[str]:
+    if not already_shown:
+        for name, value in msgspec.to_builtins(msgspec.structs.replace(request, messages=())).items():
+            if name not in _NOT_SETTINGS:
+                yield f"  {name}: {msgspec.json.encode(value).decode()}"
+    for message in request.messages[already_shown:]:
+        yield from message_lines(message)
+
+
+def message_lines(message: Message) -> Iterator[str]:
+    for thought in message.thoughts:
+        if thought.text:
+            yield f"  reasoning:\n{thought.text}"
+    if message.content or not message.tool_calls:
+        role = (
+            ("tool error" if message.is_error else "tool result") if message.role == "tool" else message.role
+        )
+        yield f"  {role}:\n{message.content}"
+    for image in message.images:
+        yield f"  image: {image.media_type}, {len(image.data):,} bytes"
+    for call in message.tool_calls:
+        yield f"  tool call:\n{call.name} {call.arguments}"
+
+
+def table(rows: list[list[str]]) -> Iterator[str]:
+    """Names on the left, figures on the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, *figures in rows:
+        yield "  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:], strict=True)]).rstrip()

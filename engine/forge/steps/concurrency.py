@@ -8,7 +8,7 @@ from forge.core import limits
 _MOST_HELD = 24 * limits.MB
 
 
-class Window:
+class RowLimit:
     """How many extra workers a run may have, and how much text they may hold between them."""
 
     def __init__(self, workers: int, most_held: int = _MOST_HELD) -> None:
@@ -23,31 +23,31 @@ class Window:
 
 def side_by_side[T](work: Callable[[T], Awaitable[None]], jobs: Sequence[T]) -> Awaitable[None]:
     """Do a few jobs at once."""
-    return work(jobs[0]) if len(jobs) == 1 else share(iter(jobs), work, Window(len(jobs) - 1))
+    return work(jobs[0]) if len(jobs) == 1 else run_all(iter(jobs), work, RowLimit(len(jobs) - 1))
 
 
-async def share[T](jobs: Iterator[T], work: Callable[[T], Awaitable[None]], window: Window) -> None:
+async def run_all[T](jobs: Iterator[T], work: Callable[[T], Awaitable[None]], limit: RowLimit) -> None:
     """Do every job. One worker always runs, so nested use cannot deadlock; more join while there is room."""
-    is_hiring = False
+    is_adding = False
 
     async def worker(is_extra: bool) -> None:
-        nonlocal is_hiring
+        nonlocal is_adding
         for job in jobs:
-            if not is_hiring and window.spare_workers > 0 and not window.is_full:
-                is_hiring = True
+            if not is_adding and limit.spare_workers > 0 and not limit.is_full:
+                is_adding = True
                 group.create_task(extra_worker())
             await work(job)
-            if is_extra and window.is_full:
+            if is_extra and limit.is_full:
                 return
 
     async def extra_worker() -> None:
-        nonlocal is_hiring
-        is_hiring = False
-        window.spare_workers -= 1
+        nonlocal is_adding
+        is_adding = False
+        limit.spare_workers -= 1
         try:
             await worker(True)
         finally:
-            window.spare_workers += 1
+            limit.spare_workers += 1
 
     try:
         async with asyncio.TaskGroup() as group:

@@ -12,11 +12,10 @@ from typing import Self
 
 from msgspec import MsgspecError, Struct, json
 
-from forge.call.budget import UsageTotals
 from forge.core import limits
 from forge.core.errors import SetupError
 from forge.core.formats import RowFile
-from forge.core.summary import Summary
+from forge.core.summary import ModelUse, Summary
 
 log = logging.getLogger("forge")
 
@@ -34,16 +33,16 @@ class Counts(Struct):
     tokens: int = 0
     usd: float | None = None
 
-    def add_spending(self, usage: UsageTotals) -> None:
-        self.reused += usage.reused
-        for use in list(usage.models.values()):
+    def add_spending(self, models: dict[str, ModelUse], reused: int) -> None:
+        self.reused += reused
+        for use in list(models.values()):
             self.calls += use.calls
             self.tokens += use.input_tokens + use.output_tokens
             if use.usd is not None:
                 self.usd = (self.usd or 0) + use.usd
 
 
-class Stamp(Struct, frozen=True):
+class FileId(Struct, frozen=True):
     """Tells a file from any that later takes its name."""
 
     path: str
@@ -56,7 +55,7 @@ class Stamp(Struct, frozen=True):
         return cls(str(path.absolute()), status.st_ino, status.st_size, status.st_mtime_ns)
 
 
-class Record(Struct, kw_only=True):
+class RunRecord(Struct, kw_only=True):
     version: int = VERSION
     pipeline: str
     rows: int
@@ -70,7 +69,7 @@ class Record(Struct, kw_only=True):
     output: str | None = None
     copied_bytes: int | None = None
     """Set if the rows were copied beside the record."""
-    rows_file: Stamp | None = None
+    rows_file: FileId | None = None
     """Else the output that holds them, if one does."""
 
     @property
@@ -82,7 +81,7 @@ class Record(Struct, kw_only=True):
         return not self.has_ended and abs(time.time() - self.updated) < _LOST_AFTER_SECONDS
 
 
-def records_in(store_folder: Path) -> Iterator[tuple[Path, Record]]:
+def records_in(store_folder: Path) -> Iterator[tuple[Path, RunRecord]]:
     """Each run's folder and record, newest first, less those that this version cannot read."""
     for folder in _folders(store_folder):
         if record := _read(folder):
@@ -104,9 +103,9 @@ def _folders(store_folder: Path) -> list[Path]:
     return sorted(store_folder.glob(f"runs/{'[0-9]' * 19}-*"), reverse=True)
 
 
-def _read(folder: Path) -> Record | None:
+def _read(folder: Path) -> RunRecord | None:
     try:
-        record = json.decode((folder / RECORD).read_bytes(), type=Record)
+        record = json.decode((folder / RECORD).read_bytes(), type=RunRecord)
     except OSError, ValueError, MsgspecError:
         return None
     return record if record.version == VERSION else None
@@ -124,7 +123,7 @@ class Recorder:
     def begin(self, store_folder: Path, pipeline: Path | None, rows: int) -> None:
         with _harmless():
             now, name = time.time(), str(pipeline.absolute()) if pipeline else ""
-            self._record = Record(pipeline=name, rows=rows, started=now, updated=now, counts=Counts())
+            self._record = RunRecord(pipeline=name, rows=rows, started=now, updated=now, counts=Counts())
             self._folder = store_folder / "runs" / f"{time.time_ns()}-{os.urandom(3).hex()}"
             self._folder.mkdir(mode=0o700, parents=True)
             self._save()
@@ -133,7 +132,7 @@ class Recorder:
             beats.start()
             self._beats = beats
 
-    def finish(self, summary: Summary, rows: RowFile, output: Stamp | None) -> None:
+    def finish(self, summary: Summary, rows: RowFile, output: FileId | None) -> None:
         """Few rows are copied. Many are left to the output, if that is the same JSONL."""
         if not self._stop_beating():
             return

@@ -1,24 +1,28 @@
-"""The first pass: checks the whole input and copies it, so that the run cannot meet a bad or changed row."""
+"""Reads the whole input, checks it and copies it, so that the run cannot meet a bad or changed row."""
 
+import glob
 import logging
-from collections.abc import Iterator
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec import Struct, json
 
 from forge.core import limits
-from forge.core.digests import digest
 from forge.core.errors import CallError, Problem, UsageError, suggest
-from forge.core.formats import Row, RowFile
-from forge.core.nesting import is_too_deep
+from forge.core.formats import Row, RowFile, Source
+from forge.core.values import digest, is_too_deep
+from forge.pipeline.config import Config, check_exists, reader_for
 from forge.pipeline.model import InputSpec, Pipeline
 from forge.pipeline.names import columns_for
-from forge.runs.scratch import Occurrences
-from forge.runs.sources import read_rows
-from forge.templating.values import shown
+from forge.store.scratch import Occurrences
+from forge.templating.values import plain, shown
 
 log = logging.getLogger("forge")
 
@@ -26,7 +30,7 @@ EARLIER_ERROR = "_forge"
 """Where a row keeps the error that it had in the run whose output this input is."""
 
 
-class Intake(Struct):
+class CheckedInput(Struct):
     rows: RowFile
     count: int
     columns: list[str]
@@ -35,7 +39,7 @@ class Intake(Struct):
     """No row was left out by a limit."""
 
 
-def take_in(spec: InputSpec, pipeline: Pipeline, scratch: Path, limit: int | None) -> Intake:
+def check_input(spec: InputSpec, pipeline: Pipeline, scratch: Path, limit: int | None) -> CheckedInput:
     file = RowFile(scratch / "input.jsonl")
     columns: dict[str, Any] = {}
     count, encode = 0, json.Encoder().encode
@@ -60,7 +64,7 @@ def take_in(spec: InputSpec, pipeline: Pipeline, scratch: Path, limit: int | Non
         raise UsageError(f"{'the input' if spec.path in (None, '-') else spec.path} has no rows")
     columns.pop(EARLIER_ERROR, None)
     key = _checked_key(spec.key, file, list(columns)) if spec.key else None
-    return Intake(file, count, list(columns), key, limit is None or count < limit)
+    return CheckedInput(file, count, list(columns), key, limit is None or count < limit)
 
 
 def _without_bookkeeping(row: Row) -> Row:
@@ -123,3 +127,75 @@ def _checked_key(name: str, rows: RowFile, columns: list[str]) -> str:
             if value not in (None, "") and seen.count(digest(value)) > 1:
                 raise UsageError(f"row {number} repeats the key {found[0]} = {value!r}")
     return found[0]
+
+
+def input_files(spec: InputSpec) -> list[Path]:
+    if spec.path is None or spec.path == "-":
+        return []
+    return [spec.folder / name for name in _matches(spec)] if _is_glob(spec) else [spec.folder / spec.path]
+
+
+def read_rows(spec: InputSpec, pipeline: Pipeline, scratch: Path) -> Iterator[Row]:
+    if spec.rows is not None:
+        return _given_rows(spec)
+    if spec.path is None:
+        raise UsageError(Problem("there is no input", hint="Give input a path, or pass -i."))
+    if _is_glob(spec) and spec.format:
+        files = (spec.folder / name for name in _matches(spec))
+        return (row for file in files for row in _rows_in(file, str(file), spec, pipeline))
+    if _is_glob(spec):
+        if spec.delimiter or spec.sheet:
+            hint = "Set `format` to read the rows of each file."
+            raise UsageError(
+                Problem("this glob gives a row for each file, with no delimiter or sheet", hint=hint)
+            )
+        names = {name for use in pipeline.uses for name in use.names}
+        names |= {name for expression in spec.explode.values() for name in expression.names}
+        return _file_rows(spec, pipeline.config, with_text=not names.isdisjoint(("text", "row")))
+    if spec.path == "-":
+        path, name = scratch / "stdin.jsonl", "standard input"
+        with path.open("wb") as copy:
+            shutil.copyfileobj(sys.stdin.buffer, copy)
+    else:
+        path = spec.folder / spec.path
+        name = str(path)
+        check_exists(path)
+    return _rows_in(path, name, spec, pipeline)
+
+
+def _rows_in(path: Path, name: str, spec: InputSpec, pipeline: Pipeline) -> Iterator[Row]:
+    reader = reader_for(path, pipeline.config.plugins, spec.format)
+    return reader.rows(Source(path, name, spec.encoding, spec.delimiter, spec.sheet))
+
+
+def _given_rows(spec: InputSpec) -> Iterator[Row]:
+    for number, row in enumerate(spec.rows, 1):
+        try:
+            if not isinstance(row, Mapping):
+                raise TypeError(f"a row is a dict of columns, not a {type(row).__name__}")
+            yield plain(msgspec.to_builtins(dict(row)))
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"row {number}: {error}") from None
+
+
+def _is_glob(spec: InputSpec) -> bool:
+    return spec.path is not None and glob.has_magic(spec.path) and not os.path.exists(spec.folder / spec.path)
+
+
+def _matches(spec: InputSpec) -> list[str]:
+    found = glob.glob(spec.path or "", root_dir=spec.folder, recursive=True)
+    names = sorted(Path(name).as_posix() for name in found if (spec.folder / name).is_file())
+    if not names:
+        raise UsageError(f"no file matches {spec.folder / (spec.path or '')}")
+    return names
+
+
+def _file_rows(spec: InputSpec, config: Config, *, with_text: bool) -> Iterator[Row]:
+    home, whole_text = config.folder, config.plugins.builtin("readers", "md")().load
+    for name in _matches(spec):
+        file = spec.folder / name
+        # A path starts at the pipeline's folder, or `images` would read another file.
+        if spec.folder != home and not Path(name).is_absolute():
+            name = Path(os.path.relpath(file.parent.resolve() / file.name, home.resolve())).as_posix()
+        row = {"path": name}
+        yield row | {"text": whole_text(Source(file, str(file), spec.encoding))} if with_text else row

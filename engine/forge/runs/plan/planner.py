@@ -1,4 +1,4 @@
-"""Counts what a run would do."""
+"""Counts what a run would do, going on with made-up answers where a reply is not stored."""
 
 import asyncio
 from collections import defaultdict
@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from forge.call.caller import CacheMiss
 from forge.call.routing import ResolvedRoute
@@ -16,10 +16,8 @@ from forge.core.chat import Reply, Request
 from forge.core.errors import CallError, ErrorCode
 from forge.core.settings import Price, Route
 from forge.core.steps import Names
-from forge.replay.guesses import Waived, WaivedSchema, made_up
-from forge.replay.replay import Replay, Unknown
-from forge.replay.sizing import Targets, TokenCounter
 from forge.runs.job import Job
+from forge.runs.plan.replay import Replay, Targets, TokenCounter, Unknown
 from forge.runs.row import RowRun, WorkItem
 from forge.steps.answers import AnswerSchema
 from forge.steps.context import Context
@@ -31,6 +29,10 @@ ASSUMED_REPLY_TOKENS = 256
 _MOST_LISTED_ROWS = 10
 _MOST_MADE_UP_TOKENS = 8192
 _REFUSALS = (ErrorCode.OVERFLOW, ErrorCode.UNSUPPORTED_CONTENT, ErrorCode.MODEL_NOT_FOUND)
+LIST_LENGTH = 3
+_MOST_DEPTH = 6
+_MOST_ITEMS = 100
+_CHARS_PER_TOKEN = 4
 
 
 class Spending(Struct):
@@ -93,32 +95,32 @@ class Planner:
         self._one_call_at_a_time = asyncio.Lock()
         self._row = 0
         self._guessed_steps: set[str] = set()
-        self._guessed_talks: dict[int, Lineage] = {}
+        self._guessed_lineages: dict[int, Lineage] = {}
         self._ended: set[str] = set()
         self._is_estimate = False
         self._has_just_guessed = False
-        self._waive_conditions()
+        self._assume_conditions()
 
-    def _waive_conditions(self) -> None:
+    def _assume_conditions(self) -> None:
         def follows_a_guess(names: frozenset[str]) -> bool:
             return not self._guessed_steps.isdisjoint(names)
 
-        def waived_schema(schema: Callable[[Names], AnswerSchema], names: Names) -> Any:
-            return WaivedSchema(schema(names), lambda: self._has_just_guessed)
+        def assumed_schema(schema: Callable[[Names], AnswerSchema], names: Names) -> Any:
+            return AssumedValid(schema(names), lambda: self._has_just_guessed)
 
         for step in (each for variant in self.job.pipeline.variants for each in variant.steps.values()):
             if (when := step.node.when) is not None:
                 items = step.node.for_each if "item" in when.names else None
                 names = frozenset((*when.names, *(items.names if items else ())))
-                step.node.when = cast(Expression, Waived(when, partial(follows_a_guess, names)))
+                step.node.when = cast(Expression, AssumedTrue(when, partial(follows_a_guess, names)))
             for asker, _ in step.askers:
                 if asker.ensure is not None:
-                    asker.ensure = cast(Expression, Waived(asker.ensure, lambda: self._has_just_guessed))
+                    asker.ensure = cast(Expression, AssumedTrue(asker.ensure, lambda: self._has_just_guessed))
                 if asker.schema is not None:
-                    asker.schema = partial(waived_schema, asker.schema)
+                    asker.schema = partial(assumed_schema, asker.schema)
 
     async def run_row(self, item: WorkItem, run: RowRun) -> None:
-        self._row, self._guessed_steps, self._guessed_talks, self._ended = item.number, set(), {}, set()
+        self._row, self._guessed_steps, self._guessed_lineages, self._ended = item.number, set(), {}, set()
         await run.run()
 
     async def run_step(self, node: Node, context: Context) -> Any:
@@ -154,7 +156,7 @@ class Planner:
         name = how.lineage.step
         plan = self.steps[name]
         needs = self.job.pipeline.variants[0].steps[name].node.needs
-        is_estimate = id(how.lineage) in self._guessed_talks or not self._guessed_steps.isdisjoint(needs)
+        is_estimate = id(how.lineage) in self._guessed_lineages or not self._guessed_steps.isdisjoint(needs)
         if plan.first_request is None and not is_estimate:
             plan.first_request = self._row, request
             with suppress(CallError):  # Reported if the reply is not stored.
@@ -168,7 +170,7 @@ class Planner:
         self._has_just_guessed = not reply.reused
         if not reply.reused:
             self._guessed_steps.add(name)
-            self._guessed_talks[id(how.lineage)] = how.lineage
+            self._guessed_lineages[id(how.lineage)] = how.lineage
         return reply
 
     async def _guess(self, request: Request, route: ResolvedRoute, miss: CacheMiss) -> Reply:
@@ -191,3 +193,72 @@ class Planner:
         # A plugin's step may give up on some choices, and its first is the likeliest to let it go on.
         varied = self.job.pipeline.variants[0].steps[name].kind == "prompt"
         return Reply(made_up(request.schema, key, tokens, varied=varied), "stop")
+
+
+def made_up(schema: dict[str, Any] | None, key: bytes, tokens: int, *, varied: bool) -> str:
+    """A reply of about so many tokens. Equal keys give equal replies, as calls that are shared do.
+
+    With `varied`, replies are spread over an enum's choices; without, they take the first.
+    """
+    mark = key.hex()[:8]
+    if schema is None:
+        return _text(mark, tokens)
+    shape = json.encode(_value(schema, schema, key[0] * varied, mark, 0)).decode()
+    share = max(0, tokens - len(shape) // _CHARS_PER_TOKEN) // max(1, shape.count(mark))
+    return shape.replace(mark, _text(mark, share))
+
+
+def _text(mark: str, tokens: int) -> str:
+    return mark + " the" * max(0, tokens - 4)
+
+
+def _value(schema: Any, root: dict[str, Any], choice: int, text: str, depth: int) -> Any:
+    if not isinstance(schema, dict) or depth > _MOST_DEPTH:
+        return None
+    if "const" in schema:
+        return schema["const"]
+    if choices := schema.get("enum"):
+        return choices[choice % len(choices)]
+    if reference := schema.get("$ref"):
+        definitions = root.get("$defs") or root.get("definitions") or {}
+        return _value(definitions.get(reference.rpartition("/")[2]), root, choice, text, depth + 1)
+    kind = schema.get("type", "object" if "properties" in schema else None)
+    if kind is None and (forms := schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")):
+        return _value(forms[0], root, choice, text, depth + 1)
+    match next((each for each in kind if each != "null"), None) if isinstance(kind, list) else kind:
+        case "object":
+            fields = schema.get("properties", {}).items()
+            return {name: _value(field, root, choice, text, depth + 1) for name, field in fields}
+        case "array":
+            length = max(schema.get("minItems", 0), min(schema.get("maxItems", LIST_LENGTH), LIST_LENGTH))
+            item, places = schema.get("items", {}), range(min(int(length), _MOST_ITEMS))
+            return [_value(item, root, choice, f"{text} {each}", depth + 1) for each in places]
+        case "integer" | "number":
+            return schema.get("minimum", 1)
+        case "boolean":
+            return True
+    return text
+
+
+class AssumedTrue:
+    """Stands for a `when` or an `ensure`, which holds if it would be judging a made-up answer."""
+
+    def __init__(self, condition: Expression, is_guess: Callable[[], bool]) -> None:
+        self.names, self.source = condition.names, condition.source
+        self._condition = condition
+        self._is_guess = is_guess
+
+    def __call__(self, names: Names) -> Any:
+        return self._is_guess() or self._condition(names)
+
+
+class AssumedValid:
+    """Stands for a step's schema, which a made-up answer need not fit."""
+
+    def __init__(self, real: AnswerSchema, is_guess: Callable[[], bool]) -> None:
+        self.schema = real.schema
+        self._real = real
+        self._is_guess = is_guess
+
+    def parse(self, text: str) -> Any:
+        return json.decode(text) if self._is_guess() else self._real.parse(text)

@@ -1,6 +1,8 @@
-"""A row's requests, each with its stored reply."""
+"""`forge store`: what is stored, a row's requests with their replies, and pruning."""
 
 import asyncio
+import time
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec import json
@@ -8,26 +10,29 @@ from msgspec import json
 from forge.call.verify import fault_in, tidied
 from forge.core.calls import AskOptions
 from forge.core.chat import Message, Reply, Request
-from forge.core.errors import CallError
+from forge.core.errors import CallError, Problem, UsageError
 from forge.core.servers import ServerInfo, Target
 from forge.core.settings import Endpoint, ModelSettings, Route
-from forge.replay.replay import Replay, Unknown, unknown
-from forge.replay.sizing import Targets
-from forge.replay.wording import message_lines, request_lines
+from forge.core.text import counted
 from forge.results.text import label
 from forge.runs.job import Job
+from forge.runs.plan.replay import Replay, Targets, Unknown, unknown
+from forge.runs.plan.text import message_lines, request_lines, table
 from forge.runs.row import RowRun, WorkItem
 from forge.steps.context import Context
 from forge.steps.node import Node
+from forge.store.prune import holdings, prune, size_of
 from forge.store.replies import TOOL, Store, StoredReply
 from forge.templating.values import NeedsSkippedStep
+
+_DAY_SECONDS = 86400
 
 
 class Transcript:
     def __init__(self, job: Job, store: Store, *, runs_code: bool) -> None:
         self.lines: list[str] = []
         self._step_lines: dict[str, list[str]] = {}
-        self._talks: dict[str, list[tuple[Message, ...]]] = {}
+        self._conversations: dict[str, list[tuple[Message, ...]]] = {}
         """For each step, the conversations shown so far."""
         self._used: list[StoredReply] = []
         self.replay = Replay(job, store, runs_code=runs_code, on_use=self._used.append)
@@ -36,7 +41,7 @@ class Transcript:
 
     async def run_row(self, item: WorkItem, run: RowRun) -> None:
         self._step_lines = {node.name: [] for node in item.graph.nodes}
-        self._talks = {node.name: [] for node in item.graph.nodes}
+        self._conversations = {node.name: [] for node in item.graph.nodes}
         await run.run()
         self.lines.append(
             f"Row {item.number}" + (f", {label(item.graph.matrix)}" if item.graph.matrix else "")
@@ -75,11 +80,17 @@ class Transcript:
         return self._targets.as_sent(request, target) if reply.is_worded else request
 
     def _add(self, step: str, request: Request, allow_truncated: bool) -> None:
-        lines, talks = self._step_lines[step], self._talks[step]
-        title, shown = f"{step}: request {len(talks) + 1}", 0
-        for number, talk in enumerate(talks, 1):
-            if len(talk) < len(request.messages) and request.messages[: len(talk)] == talk:
-                title, shown = f"{step}: request {len(talks) + 1}, which continues {number}", len(talk)
+        lines, conversations = self._step_lines[step], self._conversations[step]
+        title, shown = f"{step}: request {len(conversations) + 1}", 0
+        for number, conversation in enumerate(conversations, 1):
+            if (
+                len(conversation) < len(request.messages)
+                and request.messages[: len(conversation)] == conversation
+            ):
+                title, shown = (
+                    f"{step}: request {len(conversations) + 1}, which continues {number}",
+                    len(conversation),
+                )
         stored = next((each for each in self._used if each.model != TOOL), None)
         raw = stored and json.decode(stored.reply, type=Reply)
         lines += [
@@ -88,11 +99,11 @@ class Transcript:
             *request_lines(self._as_sent(request, raw) if raw and not shown else request, shown),
         ]
         if not raw:
-            talks.append(request.messages)
+            conversations.append(request.messages)
             lines.append("  no reply is stored")
             return
         reply = tidied(raw, request, self.replay.scope.settings)
-        talks.append((*request.messages, reply.as_message()))
+        conversations.append((*request.messages, reply.as_message()))
         facts = [f"{reply.model} on {reply.endpoint}", f"finish: {reply.finish_reason}"]
         if reply.usage:
             facts.append(f"{reply.usage.input_tokens:,} tokens in, {reply.usage.output_tokens:,} out")
@@ -101,3 +112,51 @@ class Transcript:
         lines += [f"  -- reply from {'; '.join(facts)}", *message_lines(reply.as_message())]
         if fault := fault_in(reply, allow_truncated):
             lines.append(f"  a run would ask again:\n{fault}")
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:,.1f} kB"
+
+
+def info_lines(store: Store) -> Iterator[str]:
+    if not store.file.path.exists():
+        yield f"Nothing is stored in {store.file.path}"
+        return
+    yield f"{store.file.path}: {_size(size_of(store))}"
+    for column in ("model", "pipeline"):
+        rows = [[column, "replies", "size", "tokens in", "tokens out", "oldest", "newest"]]
+        for name, count, size, tokens_in, tokens_out, *times in holdings(store, column):
+            days = [time.strftime("%Y-%m-%d", time.localtime(each)) for each in times]
+            name = "(tool results)" if name == TOOL else name
+            rows.append([name, f"{count:,}", _size(size), f"{tokens_in:,.0f}", f"{tokens_out:,.0f}", *days])
+        yield from ("", *table(rows))
+
+
+async def replies_in_use(job: Job, store: Store, *, runs_code: bool) -> set[int]:
+    used: set[int] = set()
+    replay = Replay(job, store, runs_code=runs_code, on_use=lambda stored: used.add(stored.id))
+    steps = job.pipeline.variants[0].steps
+    hidden = set(replay.left_out)
+    for _ in steps:
+        hidden |= {name for name, step in steps.items() if not hidden.isdisjoint(step.node.needs)}
+    if unknown := [name for name in steps if name in hidden and steps[name].askers]:
+        message = f"cannot tell which replies {unknown[0]} uses without running {', '.join(replay.left_out)}"
+        raise UsageError(Problem(message, hint="Add --run-code, or prune by age alone."))
+    await replay.run()
+    return used
+
+
+def prune_lines(
+    store: Store, keep: set[int], days: float | None, *, all_pipelines: bool, dry_run: bool
+) -> Iterator[str]:
+    was = _size(size_of(store))
+    before = float("inf") if days is None else time.time() - days * _DAY_SECONDS
+    pruned = prune(store, keep, before, all_pipelines=all_pipelines, dry_run=dry_run)
+    share = f"{pruned.dropped:,} of {counted(pruned.total, 'reply', 'replies')}"
+    if dry_run:
+        yield f"Would drop {share}."
+    else:
+        yield f"Dropped {share}. The store was {was}, and is {_size(size_of(store))}."
+    if pruned.for_others:
+        kept = pruned.for_others
+        yield f"Kept {kept:,} that other pipelines bought or used; --all-pipelines drops them too."

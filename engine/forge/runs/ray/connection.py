@@ -11,8 +11,7 @@ from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from unittest.mock import patch
 
-from forge.core.errors import Problem, UsageError
-from forge.core.extras import missing_extra
+from forge.core.errors import Problem, UsageError, missing_extra
 from forge.runs.scheduler import Scheduler
 
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -39,7 +38,7 @@ def connected(address: str) -> Iterator[Scheduler]:
         import ray
         from ray.exceptions import RayError
 
-        from forge.cluster.scheduler import RayScheduler
+        from forge.runs.ray.driver import RayScheduler
 
         stack.callback(ray.shutdown)
         on_terminate = signal.getsignal(signal.SIGTERM)

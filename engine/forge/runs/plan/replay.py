@@ -1,0 +1,214 @@
+"""Takes rows through the real steps, with the store as the only source of replies."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, closing, suppress
+from functools import cache
+from typing import Any, Protocol
+
+from msgspec.structs import replace
+
+from forge.call.cache import ReplyCache
+from forge.call.caller import CacheMiss, StoredCaller
+from forge.call.routing import Backend, ResolvedRoute, RetryState
+from forge.call.scope import CallScope
+from forge.call.service import ModelService
+from forge.core.calls import AskOptions, Work
+from forge.core.chat import Message, Reply, Request
+from forge.core.errors import CallError, ErrorCode
+from forge.core.servers import ModelInfo, ServerInfo, Target
+from forge.core.settings import Endpoint, Price, Route
+from forge.core.stages import BatchDialect
+from forge.runs.job import Job
+from forge.runs.row import RowRun, WorkItem
+from forge.runs.sessions import LocalControl
+from forge.steps.context import Context, Session
+from forge.steps.node import Node
+from forge.store.replies import RunKind, Store, StoredReply
+
+_ROWS_BETWEEN_YIELDS = 256
+
+Fetch = Callable[[Request, ResolvedRoute, CacheMiss], Awaitable[Reply]]
+_COUNTED_IN_FULL = 200
+_CHARS_PER_MESSAGE = 16
+_CHARS_PER_IMAGE = 4000
+
+
+class Unknown(CallError):
+    """Only a run could go on from here."""
+
+
+def unknown(message: str) -> Unknown:
+    return Unknown(ErrorCode.ABORTED, message)  # With any other code, `min_ok` would go on without it.
+
+
+class Follower(Protocol):
+    """Is handed each row, step and call of a replay, and carries them out."""
+
+    async def run_row(self, item: WorkItem, run: RowRun) -> None: ...
+
+    async def run_step(self, node: Node, context: Context) -> Any: ...
+
+    async def ask(self, request: Request, route: Route, how: AskOptions) -> Reply: ...
+
+
+class Replay:
+    """A Caller that buys nothing. It changes the job's steps, so the job cannot be run afterwards."""
+
+    def __init__(
+        self,
+        job: Job,
+        store: Store,
+        *,
+        runs_code: bool,
+        guess: Fetch | None = None,
+        on_use: Callable[[StoredReply], object] | None = None,
+    ) -> None:
+        """With `guess`, which stands in for a missing reply, servers are asked what weights they have."""
+        config = job.pipeline.config
+        self.job = job
+        self.scope = CallScope(ModelService(config.settings, config.stages, config.plugins))
+        self._guess = guess
+        self._follower: Follower | None = None
+        self._opened = ExitStack()
+        owners = cache(lambda: self._opened.enter_context(closing(job.owners())))
+        weights = self.scope.service.servers.weights if guess else None
+        self.caller = StoredCaller(self, ReplyCache(store, RunKind(job.name()), weights, owners, on_use))
+        self.left_out: dict[str, str] = {}
+        """The kind of each step that is not run, because it is code that could do anything."""
+        for variant in job.pipeline.variants:
+            for name, step in variant.steps.items():
+                is_code = step.kind == "python" or (step.kind != "value" and not step.askers)
+                if is_code and not runs_code:
+                    step.node.action, self.left_out[name] = _leave_out, step.kind
+
+    async def run(self, follower: Follower | None = None, only_row: int | None = None) -> None:
+        """One row at a time, and one item of it at a time."""
+        self._follower = follower
+        with self._opened, closing(Session(self, LocalControl(self.scope), {}, 0)) as session:
+            async with self.scope.service:
+                for item in self._opened.enter_context(closing(self.job.items())):
+                    if only_row is not None and item.number > only_row:
+                        break
+                    if follower is None:
+                        await RowRun(item, session).run()
+                    elif only_row in (None, item.number):
+                        await follower.run_row(item, RowRun(item, session, follower.run_step))
+                    if item.place % _ROWS_BETWEEN_YIELDS == 0:
+                        await asyncio.sleep(0)
+
+    async def ask(self, request: Request, route: Route, how: AskOptions) -> Reply:
+        return await (self._follower or self.caller).ask(request, route, how)
+
+    async def stored(self, work: Work, make: Callable[[], Awaitable[Message]], how: AskOptions) -> Message:
+        return await self.caller.stored(work, _not_stored, how)
+
+    def resolve(self, route: Route) -> ResolvedRoute:
+        return self.scope.resolve(route)
+
+    async def fetch(self, request: Request, route: ResolvedRoute, miss: CacheMiss) -> Reply:
+        if self._guess is None:
+            raise unknown("no usable reply is stored")
+        return await self._guess(request, route, miss)
+
+    def rejected(self, model: str, fault: CallError) -> None:
+        pass
+
+
+async def _not_stored() -> Message:
+    raise unknown("a tool's result is not stored")
+
+
+async def _leave_out(context: Context) -> Any:
+    raise unknown("it is run only with --run-code")
+
+
+class TokenCounter:
+    """Counts the first requests of a step, and scales the rest by their length."""
+
+    def __init__(self, service: ModelService) -> None:
+        self._preflight = service.stages.preflight
+        self._requests = self._tokens = self._length = 0
+
+    async def count(self, request: Request, target: Target) -> int:
+        length = 0
+        for message in request.messages:
+            length += _CHARS_PER_MESSAGE + len(message.content) + _CHARS_PER_IMAGE * len(message.images)
+        if self._requests == _COUNTED_IN_FULL:
+            return round(length * self._tokens / self._length)
+        tokens = await self._preflight.count(request, target)
+        self._requests += 1
+        self._tokens += tokens
+        self._length += length
+        return tokens
+
+
+class Targets:
+    """Whom a run would ask, learnt from servers' listings alone."""
+
+    def __init__(self, service: ModelService) -> None:
+        self._stages = service.stages
+        self._servers: dict[str, ServerInfo] = {}
+        self._batch_shares: dict[str, float] = {}
+        self.unreached: dict[str, CallError] = {}
+        """By endpoint."""
+        self.unknown_windows: set[str] = set()
+
+    async def choose(self, request: Request, route: ResolvedRoute) -> tuple[Target, Request]:
+        """The first that would take the request, and the request as sent. Raises CallError if none would."""
+        retries = RetryState(route)
+        while backends := retries.choose():
+            refusals = []
+            for backend in backends:
+                try:
+                    target = await self.target(backend)
+                    worded = self.as_sent(request, target)
+                    await self._stages.preflight.check(worded, self.offline(target))
+                    return target, worded
+                except CallError as error:
+                    refusals.append((backend, error))
+            for backend, refusal in refusals:
+                retries.failed(backend, refusal, self._stages.fallback.decide(refusal))
+        ending = retries.exhausted()
+        raise CallError(ending.code, ending.message)
+
+    async def target(self, backend: Backend) -> Target:
+        endpoint = backend.endpoint
+        if endpoint.id not in self._servers:
+            self._servers[endpoint.id] = ServerInfo("llama-server" if endpoint.runtime else "generic")
+            if endpoint.runtime is None:
+                try:
+                    self._servers[endpoint.id] = await self._stages.discovery.discover(endpoint)
+                except CallError as error:
+                    self.unreached[endpoint.id] = error
+        return backend.target(endpoint, self._servers[endpoint.id])
+
+    def as_sent(self, request: Request, target: Target) -> Request:
+        """With the words that the dialect adds, where the server has no setting for something."""
+        if request.schema is not None or request.reasoning_budget is not None:
+            with suppress(CallError):
+                if messages := self._stages.dialect(target.api).build(request, target).messages:
+                    return replace(request, messages=messages)
+        return request
+
+    def offline(self, target: Target) -> Target:
+        """With no address and no kind of server, pre-flight can neither ask for a count nor load a model."""
+        endpoint, info, declared = target.endpoint, target.info, target.settings.context_window
+        if endpoint.runtime is not None:
+            info = ModelInfo(target.model, window=endpoint.runtime.ctx_size)
+        elif info and declared and target.api == "ollama":
+            info = replace(info, window=None)  # The call would load the model with the declared window.
+        if not (declared or (info and (info.window or info.max_window))):
+            self.unknown_windows.add(target.model)
+        return Target(
+            Endpoint(endpoint.id, "", api="openai"), target.model, target.settings, ServerInfo(), info
+        )
+
+    async def batch_price(self, target: Target, price: Price) -> Price:
+        if (name := target.endpoint.id) not in self._batch_shares:
+            dialect, self._batch_shares[name] = self._stages.dialect(target.api), 1
+            if target.endpoint.runtime is None and isinstance(dialect, BatchDialect):
+                with suppress(CallError):
+                    if (api := dialect.batch_api(target)) and await api.is_offered():
+                        self._batch_shares[name] = api.price_share
+        return price.times(self._batch_shares[name])
