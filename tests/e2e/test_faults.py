@@ -88,7 +88,7 @@ def test_a_folder_that_turns_read_only_costs_no_reply(run, fake_server, write, r
 
 
 def test_100_000_rows_behind_a_slow_first_one_come_in_order_in_flat_memory(monkeypatch):
-    monkeypatch.setattr(scratch, "_MOST_WAITING_IN_MEMORY", 100_000)
+    monkeypatch.setattr(scratch, "MOST_WAITING_IN_MEMORY", 100_000)
     written = []
     with closing(scratch.InOrder(lambda line: written.append(int(line)))) as in_order:
         tracemalloc.start()

@@ -79,7 +79,7 @@ def test_bad_input_is_refused_before_any_call(run, fake_server, write, given, sa
 
 
 def test_rows_wait_on_disk_for_a_slow_first_row(run, fake_server, write, monkeypatch):
-    monkeypatch.setattr(scratch, "_MOST_WAITING_IN_MEMORY", 2000)
+    monkeypatch.setattr(scratch, "MOST_WAITING_IN_MEMORY", 2000)
     rest_are_in = asyncio.Event()
 
     async def answer(call):

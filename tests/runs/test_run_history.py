@@ -116,7 +116,7 @@ def test_old_records_go_but_a_live_one_stays(fake_server, write, run, tmp_path, 
     run(ASK, server)
     ((live, _),) = records_in(tmp_path / ".forge")
     edit(live, exit_code=None)
-    monkeypatch.setattr("forge.store.history._LOST_AFTER_SECONDS", 3600)
+    monkeypatch.setattr("forge.store.history.LOST_AFTER_SECONDS", 3600)
     for _ in range(4):
         run(ASK, server)
     kept = [folder for folder, _ in records_in(tmp_path / ".forge")]

@@ -21,8 +21,8 @@ log = logging.getLogger("forge")
 
 VERSION = 1
 RECORD, SUMMARY, ROWS = "record.json", "summary.json", "rows.jsonl"
+LOST_AFTER_SECONDS = 20
 _BEAT_SECONDS = 1
-_LOST_AFTER_SECONDS = 20
 
 
 class Counts(Struct):
@@ -78,7 +78,7 @@ class RunRecord(Struct, kw_only=True):
 
     @property
     def is_live(self) -> bool:
-        return not self.has_ended and abs(time.time() - self.updated) < _LOST_AFTER_SECONDS
+        return not self.has_ended and abs(time.time() - self.updated) < LOST_AFTER_SECONDS
 
 
 def records_in(store_folder: Path) -> Iterator[tuple[Path, RunRecord]]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from forge.core import limits
 
-_MOST_WAITING_IN_MEMORY = 8 * limits.MB
+MOST_WAITING_IN_MEMORY = 8 * limits.MB
 _MOST_MARKS_IN_MEMORY = 80_000
 
 
@@ -79,7 +79,7 @@ class InOrder:
                 self._write(due)
                 self._next += 1
                 due = self._take(self._next)
-        elif self._waiting_bytes < _MOST_WAITING_IN_MEMORY:
+        elif self._waiting_bytes < MOST_WAITING_IN_MEMORY:
             self._waiting[place] = line
             self._waiting_bytes += len(line)
         else:

@@ -1,6 +1,5 @@
 """The Jinja environment: the bounds on what a template may do, and the rewriting that makes it strict."""
 
-import math
 from collections.abc import Callable, Iterable
 from functools import reduce, wraps
 from typing import Any
@@ -15,7 +14,6 @@ from forge.core import limits
 from forge.core.errors import suggest
 from forge.templating import values
 
-_NUMBER_BITS = limits.NUMBER_DIGITS * math.log2(10)
 _COMPARING_TESTS = {
     "eq": ("eq", "==", "equalto"),
     "ne": ("ne", "!="),
@@ -46,16 +44,6 @@ def counted(rendering: Rendering, items: Iterable[Any]) -> list[Any]:
     items = list(items)
     rendering.count(len(items))
     return items
-
-
-def check_length(length: int) -> None:
-    if length > limits.RENDERED_CHARS:
-        raise ValueError(f"the result is longer than {limits.RENDERED_CHARS:,}")
-
-
-def check_bits(bits: float) -> None:
-    if bits > _NUMBER_BITS:
-        raise ValueError(f"the result has more than {limits.NUMBER_DIGITS:,} digits")
 
 
 def joined(pieces: Iterable[str], between: str = "") -> str:

@@ -9,7 +9,9 @@ from typing import Any
 from jinja2 import StrictUndefined, TemplateRuntimeError, Undefined
 from msgspec import json
 
-from forge.templating.sandbox import check_bits, check_length
+from forge.core import limits
+
+_NUMBER_BITS = limits.NUMBER_DIGITS * math.log2(10)
 
 _NUMERIC = re.compile(r"\s*[-+]?(\d++\.?\d*|\.\d+)\s*")
 _KINDS: dict[type, str] = {
@@ -185,3 +187,13 @@ def strict_number(convert: Callable[[Any], Any]) -> Callable[..., Any]:
 def default(value: Any, default_value: Any = "", boolean: bool = False) -> Any:
     is_missing = value is None or isinstance(value, Undefined) or (boolean and not value)
     return default_value if is_missing else value
+
+
+def check_length(length: int) -> None:
+    if length > limits.RENDERED_CHARS:
+        raise ValueError(f"the result is longer than {limits.RENDERED_CHARS:,}")
+
+
+def check_bits(bits: float) -> None:
+    if bits > _NUMBER_BITS:
+        raise ValueError(f"the result has more than {limits.NUMBER_DIGITS:,} digits")
