@@ -4,9 +4,7 @@ import pytest
 
 from forge.core.formats import RowFile
 from forge.core.summary import CheckResult, Combination, Summary
-from forge.results.report import write_report
-from forge.results.report.figures import check_rate, percent
-from forge.results.report.plots import plot
+from forge.results.report import check_rate, percent, plot, write_report
 from forge.testing import Failure
 
 MARKUP = "</script><script>window.ran = 1</script><img src=x>\"'"

@@ -64,7 +64,7 @@ class Commands(click.Group):
 
 def _withdraw_verdicts(args: list[str]) -> None:
     """The command line could not be parsed, so only files that hold an earlier run's verdict are touched."""
-    from forge.results.verdicts import mark_red
+    from forge.results.summaries import mark_red
 
     words = [word for arg in args for word in (arg.split("=", 1) if arg.startswith("--") else [arg])]
     for option, value in pairwise(words):

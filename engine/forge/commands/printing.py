@@ -22,7 +22,7 @@ def row_printer(stdout: TextIO, *, is_sealed: bool = False) -> Callable[[bytes],
 
 def conclude(summary: Summary) -> None:
     from forge.commands.logs import log_summary
-    from forge.results.terminal import summary_lines
+    from forge.results.summaries import summary_lines
 
     log_summary(summary_lines(summary), summary)
     if page := os.environ.get("GITHUB_STEP_SUMMARY"):
@@ -32,7 +32,7 @@ def conclude(summary: Summary) -> None:
 
 def _append_markdown(summary: Summary, page: Path) -> None:
     from forge.commands.logs import log
-    from forge.results.markdown import markdown_of
+    from forge.results.summaries import markdown_of
 
     try:
         with page.open("a", encoding="utf-8", errors="replace") as file:

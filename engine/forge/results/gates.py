@@ -1,12 +1,13 @@
-"""Everything that decides the exit code, in words that each kind of summary shares."""
+"""Everything that decides the exit code, and the verdict, in words that each kind of summary shares."""
 
 from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
 from forge.core.summary import Combination, Comparison, Flip, ShardNote, Summary
 from forge.core.text import counted, one_line
-from forge.results.text import change_of, rate_of, statuses
+from forge.results.text import change_of, rate_of, shard_lines, statuses
 
 
 class Gate(Struct, frozen=True):
@@ -59,3 +60,23 @@ def check_gates(combination: Combination, shard: ShardNote | None) -> Iterator[G
 
 def gates_of(combination: Combination, shard: ShardNote | None) -> list[Gate]:
     return [failures_gate(combination, shard), *check_gates(combination, shard)]
+
+
+class Verdict(NamedTuple):
+    tone: Literal["good", "warn", "bad"]
+    title: str
+    reason: str
+
+
+def verdict_of(summary: Summary) -> Verdict:
+    if not summary.is_complete:
+        cause = f" {summary.stop.code}: {summary.stop.message}" if summary.stop else ""
+        return Verdict("warn", "Stopped early", f"{counted(summary.pending, 'row')} pending.{cause}")
+    gates = [gate for combination in summary.combinations for gate in gates_of(combination, summary.shard)]
+    short = [gate.name for gate in gates if not gate.held]
+    if not short and summary.shard:
+        return Verdict("warn", "Shard finished", " ".join(shard_lines(summary)))
+    if not short:
+        return Verdict("good", "Passed", "Every gate held.")
+    names = ", ".join(dict.fromkeys(short))
+    return Verdict("bad", "Failed", f"{len(short):,} of {counted(len(gates), 'gate')} fell short: {names}.")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from forge.core.errors import UsageError
 from forge.core.stages import Metrics
-from forge.results.placing import place
+from forge.results.atomic_write import place
 
 PROMETHEUS_TEXT = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
 _SECONDS_BETWEEN_WRITES = 15

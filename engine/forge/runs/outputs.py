@@ -17,9 +17,7 @@ from forge.core.summary import Summary
 from forge.core.text import counted, one_line
 from forge.pipeline.config import writer_for
 from forge.pipeline.endpoints import registry_file
-from forge.results.figures import json_of
-from forge.results.junit import junit_of
-from forge.results.placing import (
+from forge.results.atomic_write import (
     check_targets,
     is_same_file,
     partial_name,
@@ -28,8 +26,8 @@ from forge.results.placing import (
     place_result,
     refuse_target,
 )
+from forge.results.summaries import json_of, junit_of, red_until_written
 from forge.results.tally import Tally
-from forge.results.verdicts import red_until_written
 from forge.runs.baseline import Baseline
 from forge.runs.job import Job, JobOptions, open_job
 from forge.runs.shards import ShardWriter

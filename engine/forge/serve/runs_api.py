@@ -12,8 +12,8 @@ from msgspec import MsgspecError, json
 from forge.core import limits
 from forge.core.formats import RowFile
 from forge.core.summary import Summary
-from forge.results.report.page import report_pieces
-from forge.results.report.verdict import Verdict, verdict_of
+from forge.results.gates import Verdict, verdict_of
+from forge.results.report import report_pieces
 from forge.serve.host import HOST
 from forge.store.history import ROWS, SUMMARY, FileId, RunRecord, records_in
 

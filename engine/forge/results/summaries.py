@@ -1,0 +1,277 @@
+"""A run's summary for a terminal, as Markdown, as JUnit XML and as JSON.
+
+The files that CI reads are marked as failed when a run starts, so they never show an earlier success.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from msgspec import json
+from msgspec.structs import asdict
+
+from forge.core.errors import SetupError
+from forge.core.summary import CheckResult, Combination, ModelUse, Rate, Summary
+from forge.core.text import counted, one_line
+from forge.results.atomic_write import place_bytes
+from forge.results.gates import Gate, check_gates, completion_gate, failures_gate, gates_of
+from forge.results.text import (
+    cause_of,
+    flip_lines,
+    in_combination,
+    label,
+    overlap_of,
+    shard_lines,
+    spending,
+    statuses,
+    tool_error_lines,
+)
+
+_TERMINAL_MOST_CAUSES = 5
+_TERMINAL_MOST_FLIPS = 5
+# GitHub drops a step's summary that is over 1 MiB.
+_MARKDOWN_MOST_GATES = 100
+_MARKDOWN_MOST_LINES = 200
+_MARKDOWN_MOST_LISTED = 10
+_MARKS = {"PASS": "✅", "FAIL": "❌", "OPEN": "⏳"}
+_JUNIT_HEAD = b'<?xml version="1.0" encoding="UTF-8"?>\n<testsuites name="forge"'
+_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+_JUNIT_MOST_LISTED = 20
+_JSON_HEAD = b'{\n  "forge_summary": '
+_JSON_VERSION = 1
+_TOTALS = ("rows", "ok", "failed", "pending", "calls", "reused", "seconds", "stop", "baseline", "causes")
+_REASON = "The run ended without results. Its log has the cause."
+_REPORT_HEAD = (
+    b'<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
+    b'<meta name="generator" content="forge">'
+)
+
+
+def summary_lines(summary: Summary) -> Iterator[str]:
+    yield f"{counted(summary.rows, 'row')} in {summary.seconds:.1f} s: {statuses(summary)}"
+    yield spending(summary)
+    yield from shard_lines(summary)
+    if summary.baseline:
+        yield overlap_of(summary.baseline)
+    for combination in summary.combinations:
+        indent = "  " if combination.matrix else ""
+        if combination.matrix:
+            yield f"{label(combination.matrix)}: {statuses(combination)}"
+        if combination.by_fallback:
+            yield f"{indent}A fallback answered {counted(combination.by_fallback, 'row')}"
+        failures = failures_gate(combination, summary.shard)
+        for gate in (*check_gates(combination, summary.shard), *([] if failures.held else [failures])):
+            yield f"{indent}{gate.verdict} {gate.name}: {gate.figures}"
+            yield from (
+                f"{indent}  {line}" for line in flip_lines(gate.flips, gate.flipped, _TERMINAL_MOST_FLIPS)
+            )
+    yield from map(cause_of, summary.causes[:_TERMINAL_MOST_CAUSES])
+    yield from tool_error_lines(summary)
+    if summary.stop:
+        yield f"Stopped: {summary.stop.code}: {one_line(summary.stop.message, 2000)}"
+    if summary.output:
+        yield f"Wrote {summary.output}"
+    if not summary.is_complete:
+        yield "The same command carries on from here."
+
+
+def markdown_of(summary: Summary) -> str:
+    return "\n".join(_markdown_lines(summary)) + "\n\n"
+
+
+def _markdown_lines(summary: Summary) -> Iterator[str]:
+    gates = [("", completion_gate(summary))]
+    gates += [
+        (in_combination(each.matrix), gate)
+        for each in summary.combinations
+        for gate in gates_of(each, summary.shard)
+    ]
+    gates.sort(key=lambda pair: pair[1].held)
+    success = "finished a shard" if summary.shard else "passed"
+    verdict = f"failed with exit code {summary.exit_code}" if summary.exit_code else success
+    yield from (
+        "",
+        f"### {_code(summary.pipeline)} {verdict}",
+        "",
+        f"{spending(summary)}; {summary.seconds:.1f} s",
+    )
+    if summary.shard:
+        yield from _block("One shard of the job", shard_lines(summary))
+    yield from ("", "| Result | Gate | Figures |", "|---|---|---|")
+    for where, gate in gates[:_MARKDOWN_MOST_GATES]:
+        cells = (f"{_MARKS[gate.verdict]} {gate.verdict}", _code(gate.name + where), _code(gate.figures))
+        yield "| " + " | ".join(cell.replace("|", "¦") for cell in cells) + " |"
+    if len(gates) > _MARKDOWN_MOST_GATES:
+        yield from (
+            "",
+            f"{counted(len(gates) - _MARKDOWN_MOST_GATES, 'more gate')} not shown; failures come first.",
+        )
+    if summary.baseline:
+        yield from _block("Against the baseline", [overlap_of(summary.baseline), *_flips(gates)])
+    if summary.causes:
+        yield from _block("Why rows failed", map(cause_of, summary.causes[:_MARKDOWN_MOST_LISTED]))
+    if summary.tool_errors:
+        yield from _block("Tool errors", tool_error_lines(summary))
+
+
+def _flips(gates: list[tuple[str, Gate]]) -> Iterator[str]:
+    for where, gate in gates:
+        if gate.flipped:
+            yield one_line(gate.name + where)
+            yield from (f"  {line}" for line in flip_lines(gate.flips, gate.flipped, _MARKDOWN_MOST_LISTED))
+
+
+def _block(title: str, lines: Iterable[str]) -> Iterator[str]:
+    """An indented block is code, and nothing in it can end it."""
+    yield from ("", f"#### {title}", "")
+    yield from (f"    {line}" for line in islice(lines, _MARKDOWN_MOST_LINES))
+
+
+def _code(text: str) -> str:
+    """In a code span, data is neither markup, a link nor a mention."""
+    text = one_line(text, 600)
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}"
+
+
+def junit_of(summary: Summary) -> bytes:
+    """A test case for each gate, so that it is red exactly when the exit code is not 0."""
+    name = one_line(Path(summary.pipeline).stem)
+    causes = list(map(cause_of, summary.causes[:_JUNIT_MOST_LISTED]))
+    notes = [spending(summary), *([overlap_of(summary.baseline)] if summary.baseline else []), *causes]
+    cases = [(name, completion_gate(summary), [*shard_lines(summary), *notes])]
+    for combination in summary.combinations:
+        group = name + in_combination(combination.matrix)
+        failures, *checks = gates_of(combination, summary.shard)
+        # Causes are the whole run's, so they are told once.
+        cases.append((group, failures, [] if failures.held else causes))
+        causes = causes if failures.held else []
+        cases += [
+            (group, gate, list(flip_lines(gate.flips, gate.flipped, _JUNIT_MOST_LISTED))) for gate in checks
+        ]
+    return _junit_document(name, cases, summary.seconds)
+
+
+def _unfinished_junit(pipeline: Path, reason: str) -> bytes:
+    name = one_line(pipeline.stem)
+    return _junit_document(name, [(name, Gate("the run finished", False, reason), [])], 0)
+
+
+def _junit_document(name: str, cases: list[tuple[str, Gate, list[str]]], seconds: float) -> bytes:
+    failures = sum(not gate.held for _, gate, _ in cases)
+    counts = {"tests": str(len(cases)), "failures": str(failures), "errors": "0", "time": f"{seconds:.3f}"}
+    if skipped := sum(gate.is_open for _, gate, _ in cases):
+        counts["skipped"] = str(skipped)
+    root = Element("testsuites", {"name": "forge", **counts})
+    suite = SubElement(root, "testsuite", {"name": name, **counts})
+    seen: dict[tuple[str, str], int] = {}
+    for group, gate, notes in cases:
+        # Some readers keep one case of each name, which could hide a failure behind a pass.
+        nth = seen[group, gate.name] = seen.get((group, gate.name), 0) + 1
+        case = SubElement(
+            suite, "testcase", classname=group, name=gate.name + (f" #{nth}" if nth > 1 else "")
+        )
+        if gate.is_open:
+            SubElement(case, "skipped", message=gate.figures)
+        outcome = (
+            SubElement(case, "system-out") if gate.held else SubElement(case, "failure", message=gate.figures)
+        )
+        outcome.text = "\n".join([gate.figures, *notes])
+    indent(root)
+    text = _NOT_XML.sub("\ufffd", tostring(root, encoding="unicode"))
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{text}\n'.encode()
+
+
+def json_of(summary: Summary) -> bytes:
+    return _json_document(
+        summary.pipeline,
+        exit_code=summary.exit_code,
+        complete=summary.is_complete,
+        output=summary.output and _encodable(summary.output),
+        **{name: getattr(summary, name) for name in _TOTALS},
+        shard=summary.shard,
+        tool_errors=summary.tool_errors,
+        combinations=[_combination(each, is_judged=not summary.shard) for each in summary.combinations],
+        models={name: _model(use) for name, use in summary.models.items()},
+    )
+
+
+def _unfinished_json(pipeline: Path, reason: str) -> bytes:
+    return _json_document(str(pipeline), exit_code=None, complete=False, error=reason)
+
+
+def _json_document(pipeline: str, **fields: Any) -> bytes:
+    whole = {"forge_summary": _JSON_VERSION, "pipeline": _encodable(pipeline), **fields}
+    return json.format(json.encode(whole)) + b"\n"
+
+
+def _combination(combination: Combination, *, is_judged: bool) -> dict[str, Any]:
+    checks = {
+        check.name: _check(check) | ({} if is_judged else {"held": None}) for check in combination.checks
+    }
+    return asdict(combination) | {"rows": combination.rows, "checks": checks}
+
+
+def _check(check: CheckResult) -> dict[str, Any]:
+    baseline = None
+    if (found := check.baseline) is not None:
+        rates = {"old": _rate(found.old), "new": _rate(found.new)}
+        baseline = {"held": found.held, "drop": found.drop} | asdict(found) | rates
+    return {"held": check.held, "min_rate": check.min_rate, **_rate(check), "baseline": baseline}
+
+
+def _rate(rate: Rate) -> dict[str, Any]:
+    names = ("rate", "interval", "passed", "checked", "by_fallback", "fallback_share")
+    return {name: getattr(rate, name) for name in names}
+
+
+def _model(use: ModelUse) -> dict[str, Any]:
+    ordered = sorted(use.seconds)
+    seconds = {f"p{p}": ordered[(len(ordered) * p - 1) // 100] if ordered else None for p in (50, 95)}
+    return asdict(use) | {"seconds": seconds}
+
+
+def _encodable(path: str) -> str:
+    """A file's name need not be UTF-8."""
+    return path.encode(errors="replace").decode()
+
+
+@contextmanager
+def red_until_written(pipeline: Path, files: Mapping[str, Path | None]) -> Iterator[None]:
+    """The files say that the run has no results from its start, which covers a kill, and after an error."""
+    mark_red(pipeline, files)
+    try:
+        yield
+    except GeneratorExit:
+        raise  # A cancelled run is being collected, and the files may be a later run's by now.
+    except BaseException:
+        mark_red(pipeline, files)
+        raise
+
+
+def mark_red(pipeline: Path, files: Mapping[str, Path | None]) -> None:
+    """`files` are by their options' names."""
+    if path := files.get("junit"):
+        _replace_own(path, _JUNIT_HEAD, _unfinished_junit(pipeline, _REASON))
+    if path := files.get("summary"):
+        _replace_own(path, _JSON_HEAD, _unfinished_json(pipeline, _REASON))
+    if (path := files.get("report")) and os.path.isfile(path):
+        _replace_own(path, _REPORT_HEAD, _REPORT_HEAD + f"<title>No results</title><p>{_REASON}".encode())
+
+
+def _replace_own(path: Path, head: bytes, content: bytes) -> None:
+    """The path is not checked yet and could name an input, so no other kind of file is touched."""
+    with suppress(OSError, SetupError):
+        if path.exists():
+            if not path.is_file():
+                return
+            with path.open("rb") as file:
+                if file.read(len(head)) != head:
+                    return
+        path.resolve().parent.mkdir(parents=True, exist_ok=True)
+        place_bytes(path, content)
