@@ -25,23 +25,22 @@ def _table(*rows: tuple[str, ...]) -> None:
 @models.command("list")
 def list_() -> None:
     """Show the GGUF files in the models folder, and the GPU."""
-    from forge.runtime.gpu import find_gpus, suggest_layers
-    from forge.runtime.library import find_model
+    from forge.runtime.launch import find_gpus, suggest_layers
+    from forge.runtime.library import ModelFolder, find_model
     from forge.runtime.pull import size
-    from forge.runtime.shelf import Shelf
 
-    shelf, gpus = Shelf(), find_gpus()
+    library, gpus = ModelFolder(), find_gpus()
 
     def layers(source: str) -> str:
         count = suggest_layers(gpus, find_model(source))
         return "" if count is None else str(count)
 
-    if shelf.models:
-        click.echo(f"In {shelf.folder}:")
-        rows = [(m.name, size(m.size_bytes), m.id, layers(shelf.source(m))) for m in shelf.models]
+    if library.models:
+        click.echo(f"In {library.folder}:")
+        rows = [(m.name, size(m.size_bytes), m.id, layers(library.source(m))) for m in library.models]
         _table(("NAME", "SIZE", "FILE", "SUGGESTED GPU LAYERS" if gpus else ""), *rows)
     else:
-        click.echo(f"There are no models in {shelf.folder}. Get one with: forge models pull hf:owner/repo")
+        click.echo(f"There are no models in {library.folder}. Get one with: forge models pull hf:owner/repo")
     for gpu in gpus:
         click.echo(f"GPU: {gpu.name}, {size(gpu.total_bytes)}, {size(gpu.free_bytes)} free")
 
@@ -69,8 +68,7 @@ def search(words: tuple[str, ...], files: bool) -> None:
 def pull(model: str) -> None:
     """Download hf:owner/repo[/file.gguf]. Ctrl-C cancels, and the same command resumes."""
     from forge.core.loop import run_loop
-    from forge.runtime.checks import check_download
-    from forge.runtime.pull import ensure_model
+    from forge.runtime.pull import check_download, ensure_model
 
     model = f"hf:{model.removeprefix('hf:')}"
     check_download(model)
@@ -81,12 +79,12 @@ def pull(model: str) -> None:
 @click.argument("model")
 def rm(model: str) -> None:
     """Delete a model, given its FILE, NAME or hf: reference."""
+    from forge.runtime.library import ModelFolder
     from forge.runtime.pull import size
-    from forge.runtime.shelf import Shelf
 
-    shelf = Shelf()
-    found = shelf.find(model)
-    shelf.remove(found)
+    library = ModelFolder()
+    found = library.find(model)
+    library.remove(found)
     click.echo(f"Removed {found.id} ({size(found.size_bytes)})")
 
 

@@ -11,7 +11,7 @@ from huggingface_hub import model_info
 from forge.runtime.convert import SETTINGS_FILES, Conversion
 from forge.runtime.faults import unusable
 from forge.runtime.hub import reporting_failure, say
-from forge.runtime.library import Receipt, find_model, read_receipt, receipt_path, repo_folder
+from forge.runtime.library import Manifest, find_model, manifest_path, read_manifest, repo_folder
 from forge.runtime.reference import HubReference, choose_model, choose_projector, hub_reference, parts_of
 from forge.runtime.transfer import fetch_file
 
@@ -22,7 +22,7 @@ class _Download:
     def __init__(self, reference: HubReference) -> None:
         self._reference = reference
         self._folder = repo_folder(reference)
-        if earlier := read_receipt(reference):
+        if earlier := read_manifest(reference):
             # Keeping to the same commit keeps the stored replies.
             self._revision, self._listing = earlier.revision, earlier.listing
         else:
@@ -30,15 +30,15 @@ class _Download:
             self._revision = info.sha or "main"
             self._listing = [sibling.rfilename for sibling in info.siblings or ()]
 
-    def run(self) -> Receipt:
+    def run(self) -> Manifest:
         model = choose_model(self._reference, self._listing)
         if model is None:
-            return Receipt(self._revision, self._listing, self._convert(), None)
+            return Manifest(self._revision, self._listing, self._convert(), None)
         projector = choose_projector(self._listing)
         for file in filter(None, [*parts_of(model), projector]):
             say(f"Downloading {self._reference.repo}/{file}")
             self._fetch(file, self._folder)
-        return Receipt(self._revision, self._listing, model, projector)
+        return Manifest(self._revision, self._listing, model, projector)
 
     def _convert(self) -> str:
         repo = self._reference.repo
@@ -77,10 +77,10 @@ def _download_once(model: str) -> None:
         say(f"Waiting for another process that is downloading {reference.repo}")
     with lock:
         if find_model(model) is None:
-            receipt = _Download(reference).run()
+            manifest = _Download(reference).run()
             partial = folder / "receipt.partial"
-            partial.write_bytes(msgspec.json.encode(receipt))
-            partial.replace(receipt_path(reference))
+            partial.write_bytes(msgspec.json.encode(manifest))
+            partial.replace(manifest_path(reference))
 
 
 if __name__ == "__main__":

@@ -10,9 +10,8 @@ from huggingface_hub import errors, list_models
 
 from forge.core.certificates import BUNDLE_VARIABLES, HOW_TO_TRUST
 from forge.core.errors import CallError
-from forge.runtime.pull import Report
+from forge.runtime.pull import HubModel, Report
 from forge.runtime.reference import whole_models
-from forge.runtime.views import HubModel
 
 _MOST_RESULTS = 20
 

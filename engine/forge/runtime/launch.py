@@ -1,16 +1,22 @@
-"""How llama.cpp's server is set up, and the command that starts it."""
+"""What is settled before a server starts: that it can, its command line, and the layers that fit the GPUs."""
 
 import os
 import shutil
 import socket
+import subprocess
+from importlib.util import find_spec
+from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
+from forge.core.errors import CallError, Problem, UsageError, missing_extra
 from forge.core.settings import RuntimeSpec
 from forge.runtime.child import python_command
-from forge.runtime.header import trained_window
+from forge.runtime.header import layer_count, trained_window
 from forge.runtime.library import LocalModel
+from forge.runtime.pull import check_download
+from forge.runtime.reference import hub_reference, parts_of
 
 HOST = "127.0.0.1"
 KEY_VARIABLE = "LLAMA_API_KEY"
@@ -20,6 +26,30 @@ PROMPT_CACHE_MIB = 2048
 """llama.cpp's own 8 GiB is too much of a laptop's memory."""
 DEFAULT_WINDOW = 4096
 DEFAULT_SLOTS = 4
+_QUERY = ("nvidia-smi", "--query-gpu=name,memory.total,memory.free", "--format=csv,noheader,nounits")
+_MIB = 2**20
+_RESERVE = 1024 * _MIB
+"""For the driver and compute buffers, on each GPU."""
+_CONTEXT_SHARE = 0.2
+"""A rough allowance for a layer's share of the context, against its weights."""
+
+
+def check_runtime(spec: RuntimeSpec) -> None:
+    """Raise UsageError for a malformed reference, a missing file or a missing library."""
+    if hub_reference(spec.model) is None:
+        _check_files(spec.model)
+    else:
+        check_download(spec.model)
+    if not installed_server() and not find_spec("xllamacpp"):
+        raise missing_extra("local", "Running a model with no llama-server on PATH")
+
+
+def _check_files(model: str) -> None:
+    hint = "A runtime's model is the path of a GGUF file, or hf:owner/repo[/file.gguf]."
+    for part in map(Path, parts_of(model)):
+        if not part.is_file():
+            cause = "is a folder" if part.is_dir() else "does not exist"
+            raise UsageError(Problem(f"the model file {part} {cause}", hint=hint))
 
 
 class Launch(Struct, frozen=True):
@@ -83,3 +113,36 @@ def _free_port() -> int:
     with socket.socket() as probe:
         probe.bind((HOST, 0))
         return int(probe.getsockname()[1])
+
+
+class Gpu(Struct, frozen=True):
+    name: str
+    total_bytes: int
+    free_bytes: int
+
+
+def find_gpus() -> list[Gpu]:
+    try:
+        shown = subprocess.run(_QUERY, capture_output=True, encoding="utf-8", timeout=10, check=True).stdout
+    except OSError, subprocess.SubprocessError:
+        return []
+    rows = ([cell.strip() for cell in line.rsplit(",", 2)] for line in shown.splitlines())
+    return [
+        Gpu(row[0], int(row[1]) * _MIB, int(row[2]) * _MIB)
+        for row in rows
+        if len(row) == 3 and row[1].isdecimal() and row[2].isdecimal()
+    ]
+
+
+def suggest_layers(gpus: list[Gpu], model: LocalModel | None) -> int | None:
+    """From total memory, not free: the model that this one would replace may be holding some."""
+    try:
+        blocks = layer_count(model.path) if gpus and model else None
+    except CallError, OSError:
+        return None  # Starting it will say what is wrong with the file.
+    if not model or not blocks:
+        return None
+    layers = blocks + 1  # llama.cpp counts the output layer too.
+    needed = sum(file.stat().st_size for file in model.files) * (1 + _CONTEXT_SHARE)
+    room = sum(max(0, gpu.total_bytes - _RESERVE) for gpu in gpus)
+    return min(layers, int(layers * room / needed))

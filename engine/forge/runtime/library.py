@@ -1,22 +1,26 @@
-"""The models on this machine: where they are kept, and what identifies their weights."""
+"""The models on this machine: where they are kept, what identifies their weights, and how they are listed."""
 
 import hashlib
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import msgspec
 from msgspec import Struct
 
-from forge.runtime.reference import HubReference, hub_reference, parts_of
+from forge.core.errors import Problem, SetupError, UsageError, suggest
+from forge.core.settings import RuntimeSpec
+from forge.runtime.reference import HubReference, hub_reference, parts_of, whole_models
 from forge.runtime.saved import load_preferences
 
 _SAMPLES = 256
 _SAMPLE_BYTES = 4096
+_MANIFEST_SUFFIX = ".receipt.json"
 
 
-class Receipt(Struct, frozen=True):
+class Manifest(Struct, frozen=True):
     """Written once a reference's files are all in place, so that using it again needs no network."""
 
     revision: str
@@ -60,13 +64,13 @@ def repo_folder(reference: HubReference) -> Path:
     return models_folder() / reference.repo
 
 
-def receipt_path(reference: HubReference) -> Path:
-    return repo_folder(reference) / f"{quote(reference.file or 'default', safe='')}.receipt.json"
+def manifest_path(reference: HubReference) -> Path:
+    return repo_folder(reference) / f"{quote(reference.file or 'default', safe='')}{_MANIFEST_SUFFIX}"
 
 
-def read_receipt(reference: HubReference) -> Receipt | None:
+def read_manifest(reference: HubReference) -> Manifest | None:
     try:
-        return msgspec.json.decode(receipt_path(reference).read_bytes(), type=Receipt)
+        return msgspec.json.decode(manifest_path(reference).read_bytes(), type=Manifest)
     except OSError, msgspec.DecodeError:
         return None
 
@@ -76,10 +80,90 @@ def find_model(model: str) -> LocalModel | None:
     reference = hub_reference(model)
     if reference is None:
         found = LocalModel(Path(parts_of(model)[0]))
-    elif receipt := read_receipt(reference):
+    elif manifest := read_manifest(reference):
         folder = repo_folder(reference)
-        projector = folder / receipt.projector if receipt.projector else None
-        found = LocalModel(folder / receipt.model, projector, receipt.revision)
+        projector = folder / manifest.projector if manifest.projector else None
+        found = LocalModel(folder / manifest.model, projector, manifest.revision)
     else:
         return None
     return found if all(file.is_file() for file in found.files) else None
+
+
+class LibraryModel(Struct, frozen=True):
+    id: str
+    """Its path inside the models folder."""
+    name: str
+    """What the gateway calls it."""
+    size_bytes: int
+    reference: str | None
+    """`hf:…`, if forge downloaded it."""
+
+
+class ModelFolder:
+    """The GGUF files of the models folder as it is now.
+
+    A caller's id is looked up in the listing and never made into a path, and the listing follows no link.
+    """
+
+    def __init__(self) -> None:
+        self.folder = models_folder()
+        paths = (Path(parent, name) for parent, _, names in os.walk(self.folder) for name in names)
+        self._sizes: dict[Path, int] = {}
+        for path in paths:
+            with suppress(OSError):  # A download may have just renamed it.
+                if path.is_file() and not path.is_symlink():
+                    self._sizes[path] = path.stat().st_size
+        self._downloads = self._read_manifests()
+        firsts = map(Path, whole_models(map(str, self._sizes)))
+        self.models = [self._describe(path) for path in firsts if path in self._sizes]
+
+    def find(self, wanted: str) -> LibraryModel:
+        """By id, by reference, or by a name that only one model has."""
+        found = [each for each in self.models if wanted in (each.id, each.reference)]
+        if download := self._downloads.get(wanted):
+            found = [each for each in self.models if self.folder / each.id == download.path]
+        found = found or [each for each in self.models if each.name == wanted]
+        if len(found) == 1:
+            return found[0]
+        hint = suggest(wanted[:200], [each.id for each in found or self.models], "models")
+        cause = "several models are named" if found else f"{self.folder} has no model"
+        raise UsageError(Problem(f"{cause} {wanted[:200]!r}", hint=hint))
+
+    def source(self, model: LibraryModel) -> str:
+        """What a runtime's `model` says to load it."""
+        return model.reference or str(self.folder / model.id)
+
+    def remove(self, model: LibraryModel) -> None:
+        """With its other parts, its manifests, and a projector that no other download uses."""
+        path = self.folder / model.id
+        files = set(LocalModel(path).files)
+        others = {file for each in self._downloads.values() if each.path != path for file in each.files}
+        for name, download in self._downloads.items():
+            if download.path == path and (reference := hub_reference(name)):
+                files |= {*download.files, manifest_path(reference)} - others
+        try:
+            for file in files & self._sizes.keys():
+                file.unlink(missing_ok=True)
+        except OSError as error:
+            raise SetupError(f"cannot remove {error.filename}: {error.strerror}") from None
+
+    def _read_manifests(self) -> dict[str, LocalModel]:
+        downloads = {}
+        for path in sorted(path for path in self._sizes if path.name.endswith(_MANIFEST_SUFFIX)):
+            repo = path.parent.relative_to(self.folder).as_posix()
+            file = unquote(path.name.removesuffix(_MANIFEST_SUFFIX))
+            reference = f"hf:{repo}" if file == "default" else f"hf:{repo}/{file}"
+            with suppress(UsageError):
+                if found := find_model(reference):
+                    downloads[reference] = found
+        return downloads
+
+    def _describe(self, path: Path) -> LibraryModel:
+        references = (name for name, download in self._downloads.items() if download.path == path)
+        reference = min(references, key=len, default=None)
+        return LibraryModel(
+            path.relative_to(self.folder).as_posix(),
+            RuntimeSpec(reference or str(path)).model_name,
+            sum(self._sizes.get(Path(part), 0) for part in parts_of(str(path))),
+            reference,
+        )

@@ -4,8 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from forge.runtime.server import EmbeddedServer
-from forge.runtime.views import Status
+from forge.runtime.server import EmbeddedServer, Status
 
 WATCH_SECONDS = 0.1
 DRAIN_SECONDS = 30

@@ -1,4 +1,4 @@
-"""Finds and gets models on Hugging Face. A child process does the work, so it can be stopped at once."""
+"""Searches Hugging Face and downloads from it, through child processes, at once or in the background."""
 
 import asyncio
 import logging
@@ -12,16 +12,25 @@ import msgspec
 from msgspec import Struct
 
 from forge.core import limits
-from forge.core.errors import UsageError, missing_extra
+from forge.core.errors import CallError, Problem, UsageError, missing_extra
 from forge.runtime.child import Child, python_command
 from forge.runtime.faults import unavailable, unusable
 from forge.runtime.library import LocalModel, find_model
-from forge.runtime.reference import hub_reference
-from forge.runtime.views import HubModel
+from forge.runtime.reference import REFERENCE_HINT, hub_reference
 
 log = logging.getLogger("forge")
-
 _SEARCH_SECONDS = 30
+_DOWNLOAD_LIBRARIES = ("huggingface_hub", "filelock", "gguf", "safetensors", "ml_dtypes", "numpy")
+_MOST_REMEMBERED = 50
+
+
+class HubModel(Struct, frozen=True):
+    reference: str
+    """`hf:owner/repo`. Pull it as it is, or with `/` and one of `files` added."""
+    downloads: int
+    likes: int
+    gated: bool
+    files: list[str]
 
 
 class Report(Struct, frozen=True):
@@ -106,3 +115,69 @@ async def _ask_hub(module: str, subject: str, on_report: OnReport) -> None:
         raise (unusable if failures[0].kind == "unusable" else unavailable)(failures[0].text)
     if child.status:
         raise unavailable(f"getting {subject} ended with status {child.status}:\n{child.log_tail}")
+
+
+def check_download(model: str) -> None:
+    if hub_reference(model) is None:
+        hint = f"{REFERENCE_HINT} 'forge models search' finds them."
+        raise UsageError(Problem(f"{model[:200]!r} is not a Hugging Face reference", hint=hint))
+    if find_model(model) is None and not all(map(find_spec, _DOWNLOAD_LIBRARIES)):
+        raise missing_extra("local", f"Downloading {model}")
+
+
+class Download(Struct):
+    model: str
+    state: Literal["running", "done", "cancelled", "error"] = "running"
+    file: str | None = None
+    done_bytes: int = 0
+    total_bytes: int | None = None
+    """Both counts are of `file`."""
+    message: str = ""
+    """What it is doing, or why it failed."""
+
+
+class Downloads:
+    def __init__(self) -> None:
+        self.shown: dict[str, Download] = {}
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    def begin(self, model: str) -> None:
+        check_download(model)
+        self._tasks = {name: task for name, task in self._tasks.items() if not task.done()}
+        if model in self._tasks:
+            return
+        if len(self._tasks) >= limits.DOWNLOADS:
+            hint = "Wait for one, or cancel it."
+            raise UsageError(Problem(f"{limits.DOWNLOADS} downloads are under way", hint=hint))
+        for name in [name for name in self.shown if name not in self._tasks][:-_MOST_REMEMBERED]:
+            del self.shown[name]
+        self.shown[model] = Download(model)
+        self._tasks[model] = asyncio.create_task(_run(self.shown[model]))
+
+    async def cancel(self, model: str) -> None:
+        """What has arrived is kept, for `begin` to resume."""
+        if model not in self.shown:
+            raise UsageError(f"{model[:200]!r} is not being downloaded")
+        download, task = self.shown[model], self._tasks.get(model)
+        if task and download.state == "running":
+            download.state = "cancelled"
+            task.cancel()
+            await asyncio.wait([task])
+
+    async def aclose(self) -> None:
+        await asyncio.gather(*map(self.cancel, self._tasks))
+
+
+async def _run(download: Download) -> None:
+    def note(report: Report) -> None:
+        if report.kind == "bytes":
+            download.file, download.done_bytes, download.total_bytes = report.text, report.done, report.total
+        else:
+            download.message = report.text
+
+    try:
+        await ensure_model(download.model, note)
+    except (CallError, UsageError, OSError) as error:
+        download.state, download.message = "error", getattr(error, "message", str(error))
+    else:
+        download.state, download.message = "done", ""

@@ -3,14 +3,25 @@
 import os
 import sys
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from forge.core.errors import Problem, SetupError, UsageError
 from forge.core.settings import RuntimeSpec
-from forge.runtime.views import RuntimeSettings
+
+Mode = Literal["local", "remote"]
+
+
+class RuntimeSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    mode: Mode = "local"
+    model: Annotated[str, Meta(min_length=1, max_length=1000)] | None = None
+    """Local: a library model's `id`, or `hf:owner/repo[/file.gguf]`. Remote: its name on that server."""
+    address: Annotated[str, Meta(max_length=1000)] | None = None
+    """The remote server's URL. No key is ever sent to it."""
+    gpu_layers: Annotated[int, Meta(ge=0, le=9999)] | None = None
+    ctx_size: Annotated[int, Meta(ge=64, le=2**24)] | None = None
 
 
 class SavedRuntime(Struct, frozen=True, forbid_unknown_fields=True):

@@ -7,6 +7,7 @@ import re
 import secrets
 import time
 from collections.abc import Awaitable, Callable
+from typing import Literal
 
 from msgspec import Struct
 
@@ -17,14 +18,12 @@ from forge.runtime.faults import unavailable, unusable
 from forge.runtime.launch import HOST, plan_launch, server_environment
 from forge.runtime.library import LocalModel, find_model
 from forge.runtime.pull import ensure_model
-from forge.runtime.views import Status
 
+Status = Literal["stopped", "starting", "loading", "ready", "degraded", "stopping", "error"]
 log = logging.getLogger("forge")
-
 LOAD_SECONDS = 600
 RETRY_SECONDS = 5
 """How long a failed start is the answer to every call, before one of them tries again."""
-
 _BAD_MODEL = re.compile(r"(error loading model|failed to load multimodal model|gguf_init\w*: ).*")
 _NO_MEMORY = re.compile(r"(failed|unable) to allocate|out of memory|cannot allocate", re.IGNORECASE)
 

@@ -10,11 +10,10 @@ from forge.core.errors import CallError, Problem, UsageError
 from forge.core.settings import Endpoint, RuntimeSpec, Settings
 from forge.pipeline.endpoints import endpoint_from
 from forge.runtime import check_runtime
-from forge.runtime.library import find_model
+from forge.runtime.library import ModelFolder, find_model
 from forge.runtime.manager import Manager
-from forge.runtime.saved import SavedRuntime, load, save
-from forge.runtime.shelf import Shelf
-from forge.runtime.views import RuntimeSettings, Status
+from forge.runtime.saved import RuntimeSettings, SavedRuntime, load, save
+from forge.runtime.server import Status
 
 if TYPE_CHECKING:
     from forge.serve.host import Host
@@ -69,15 +68,15 @@ class ManagedModel:
         return self.manager
 
     def remove(self, wanted: str) -> None:
-        shelf = Shelf()
-        model = shelf.find(wanted)
-        path = (shelf.folder / model.id).resolve()
+        library = ModelFolder()
+        model = library.find(wanted)
+        path = (library.folder / model.id).resolve()
         users = [
             spec for spec in self._in_use if (got := find_model(spec.model)) and got.path.resolve() == path
         ]
         if any(self._embedded(spec).status not in ("stopped", "error") for spec in users):
             raise UsageError(f"{model.name} is in use; stop it or swap to another model first")
-        shelf.remove(model)
+        library.remove(model)
         if self.endpoint and self.endpoint.runtime in users and self.settings.model:
             self.change(replace(self.settings, model=None))
 
@@ -156,8 +155,8 @@ def _spec_for(settings: RuntimeSettings, declared: RuntimeSpec | None) -> Runtim
     spec = declared
     if (source := settings.model) is not None:
         if not source.startswith("hf:"):
-            shelf = Shelf()
-            source = shelf.source(shelf.find(source))
+            library = ModelFolder()
+            source = library.source(library.find(source))
         spec = replace(declared, model=source) if declared else RuntimeSpec(source)
         check_runtime(spec)
     if spec is None:

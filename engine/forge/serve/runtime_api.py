@@ -1,4 +1,4 @@
-"""The console's JSON routes for the runtime and the model library. The types are in runtime/views.py.
+"""The console's JSON routes for the runtime and the model library.
 
 GET  /api/runtime                    RuntimeView
 POST /api/runtime/start              RuntimeView, at once; poll until `ready` or `error`
@@ -25,16 +25,39 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from forge.core.errors import SetupError
-from forge.runtime.downloads import Downloads
-from forge.runtime.gpu import find_gpus, suggest_layers
-from forge.runtime.library import find_model, models_folder
-from forge.runtime.pull import search_hub
-from forge.runtime.shelf import Shelf
-from forge.runtime.views import GpuView, LibraryView, RuntimeSettings, RuntimeView
+from forge.runtime.launch import Gpu, find_gpus, suggest_layers
+from forge.runtime.library import LibraryModel, ModelFolder, find_model, models_folder
+from forge.runtime.pull import Download, Downloads, search_hub
+from forge.runtime.saved import RuntimeSettings
+from forge.runtime.server import Status
 from forge.serve.errors import Refusal
 from forge.serve.host import HOST
 
 _DOWNLOADS = web.AppKey("downloads", Downloads)
+
+
+class RuntimeView(Struct, frozen=True):
+    status: Status
+    name: str | None
+    """What to ask the gateway for. None until a model is chosen."""
+    endpoint: str | None
+    last_error: str | None
+    restarts: int
+    settings: RuntimeSettings
+    models_folder: str
+    """Only `forge models folder` changes it."""
+
+
+class GpuView(Struct, frozen=True):
+    gpus: list[Gpu]
+    suggested_layers: int | None
+    """For the model asked about, or the chosen one. None without a GPU or a model."""
+
+
+class LibraryView(Struct, frozen=True):
+    folder: str
+    models: list[LibraryModel]
+    downloads: list[Download]
 
 
 class Named(Struct, frozen=True, forbid_unknown_fields=True):
@@ -129,8 +152,8 @@ async def _gpu(request: web.Request) -> web.Response:
     endpoint = request.app[HOST].runtime.endpoint
     source = endpoint.runtime.model if endpoint and endpoint.runtime else None
     if wanted := request.query.get("model"):
-        shelf = await asyncio.to_thread(Shelf)
-        source = shelf.source(shelf.find(wanted))
+        library = await asyncio.to_thread(ModelFolder)
+        source = library.source(library.find(wanted))
     gpus = await asyncio.to_thread(find_gpus)
     return _json(GpuView(gpus, suggest_layers(gpus, find_model(source) if source else None)))
 
@@ -138,8 +161,8 @@ async def _gpu(request: web.Request) -> web.Response:
 async def _library(request: web.Request) -> web.Response:
     # Copied first, so that a download shown as done is always among the models.
     downloads = [replace(each) for each in request.app[_DOWNLOADS].shown.values()]
-    shelf = await asyncio.to_thread(Shelf)
-    return _json(LibraryView(str(shelf.folder), shelf.models, downloads))
+    library = await asyncio.to_thread(ModelFolder)
+    return _json(LibraryView(str(library.folder), library.models, downloads))
 
 
 async def _search(request: web.Request) -> web.Response:
