@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from forge.api.chatting import ChatOptions, chat_request
+from forge.api import ChatOptions, chat_request
 from forge.call.scope import CallScope
 from forge.call.verify import fault_in
 from forge.chat.agent import Agent

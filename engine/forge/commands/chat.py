@@ -19,7 +19,7 @@ def chat(
     """Chat with a file's models. /help lists the commands."""
     from contextlib import AsyncExitStack, closing
 
-    from forge.api.portal import Portal
+    from forge.api import LoopThread
     from forge.commands.chat_terminal.desk import Desk
     from forge.commands.chat_terminal.talk import talk
     from forge.pipeline.config import read_config
@@ -29,11 +29,11 @@ def chat(
     config = host.config
     if not config.settings.endpoints:
         read_config(pipeline, registry).document.raise_problems()  # It says how to name one.
-    with closing(Portal()) as portal:
+    with closing(LoopThread()) as thread:
         try:
-            portal.wait(opened.enter_async_context(host.service))
-            all_answered = talk(Desk(config, host.calls, portal, model, preset, agent))
+            thread.wait(opened.enter_async_context(host.service))
+            all_answered = talk(Desk(config, host.calls, thread, model, preset, agent))
         finally:
-            portal.wait(opened.aclose())
+            thread.wait(opened.aclose())
     if not all_answered:
         raise click.exceptions.Exit(1)

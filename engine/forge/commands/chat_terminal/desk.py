@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import ValidationError, convert
 
-from forge.api.portal import Portal
+from forge.api import LoopThread
 from forge.call.scope import CallScope
 from forge.chat.archive import Archive
 from forge.chat.events import ChatEvent
@@ -29,12 +29,12 @@ class Desk:
         self,
         config: Config,
         scope: CallScope,
-        portal: Portal,
+        thread: LoopThread,
         model: str | None,
         preset: str | None,
         agent: bool,
     ) -> None:
-        self.config, self.scope, self.portal = config, scope, portal
+        self.config, self.scope, self.thread = config, scope, thread
         self.model, self.preset, self.agent = model, preset, agent
         self.archive = Archive(config.store_folder)
         self.chat: int | None = None
@@ -55,12 +55,12 @@ class Desk:
             replying.cancel()
             await asyncio.wait([replying])
 
-        replying = self.portal.wait(start())
+        replying = self.thread.wait(start())
         try:
             for event in iter(events.get, None):
                 view.show(event)
         finally:
-            self.portal.wait(stop())
+            self.thread.wait(stop())
             while not events.empty() and (late := events.get()):
                 view.show(late)
         return turn.reply.status

@@ -35,7 +35,7 @@ def _list(names: list[str], picked: str | None) -> None:
 
 def _model(desk: Desk, name: str) -> None:
     if not name:
-        offered = desk.portal.wait(choices(desk.config, desk.scope))
+        offered = desk.thread.wait(choices(desk.config, desk.scope))
         _list(offered.models, desk.model or offered.default_model)
     elif name == "-":
         desk.model = None
