@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from forge.chat.archive import Archive
 from forge.chat.rendering import html_of
+from forge.store.chats import ChatStore
 from forge.testing import Answer, Cut, Failure, Stall
 
 PLAN = {
@@ -81,8 +81,8 @@ def chat(pipeline, run_forge):
 
 
 @pytest.fixture
-def archive(tmp_path):
-    return Archive(tmp_path / ".forge")
+def store(tmp_path):
+    return ChatStore(tmp_path / ".forge")
 
 
 def said(call):
@@ -208,11 +208,11 @@ def test_the_files_own_agent_step_supplies_the_specialists(chat, fake_server):
     assert all("city: Oslo" in call.system for call in server.calls)
 
 
-def test_an_agent_step_that_needs_a_row_is_refused(chat, fake_server, archive):
+def test_an_agent_step_that_needs_a_row_is_refused(chat, fake_server, store):
     result = chat(fake_server(), "/agent on", "Tides", text=OWN_AGENT % "column")
     assert result.exit_code == 2
     assert "uses 'column'" in result.stderr
-    assert archive.chats() == []
+    assert store.chats() == []
 
 
 @pytest.mark.parametrize("mode", ["off", "on"])
@@ -270,7 +270,7 @@ def test_a_failed_reply_ends_piped_input(chat, fake_server):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
-def test_ctrl_c_stops_the_reply_and_not_the_chat(pipeline, fake_server, spawn_forge, archive):
+def test_ctrl_c_stops_the_reply_and_not_the_chat(pipeline, fake_server, spawn_forge, store):
     pipeline("", fake_server([Stall("Once"), "Next"]), max_concurrent=1)
     keyboard, terminal = os.openpty()
     process = spawn_forge("chat", "pipeline.yaml", stdin=terminal)
@@ -281,23 +281,23 @@ def test_ctrl_c_stops_the_reply_and_not_the_chat(pipeline, fake_server, spawn_fo
     assert process.wait(60) == 0
     os.close(keyboard)
     os.close(terminal)
-    replies = [(each.status, each.content) for each in archive.messages(1)[1::2]]
+    replies = [(each.status, each.content) for each in store.messages(1)[1::2]]
     assert replies == [("stopped", "Once"), ("complete", "Next")]
 
 
-def test_processes_share_the_file(pipeline, fake_server, spawn_forge, archive):
+def test_processes_share_the_file(pipeline, fake_server, spawn_forge, store):
     pipeline("", fake_server())
     processes = [spawn_forge("chat", "pipeline.yaml", stdin=subprocess.PIPE) for _ in range(2)]
     for name, process in zip("ab", processes, strict=True):
         process.stdin.write(f"{name}\n" * 10)
         process.stdin.close()
     assert [process.wait(60) for process in processes] == [0, 0]
-    chats = ["".join(each.content for each in archive.messages(chat.id)) for chat in archive.chats()]
+    chats = ["".join(each.content for each in store.messages(chat.id)) for chat in store.chats()]
     assert sorted(chats) == ["a" * 20, "b" * 20]
 
 
-def test_a_newer_file_is_refused(chat, fake_server, archive, tmp_path):
-    archive.begin()
+def test_a_newer_file_is_refused(chat, fake_server, store, tmp_path):
+    store.begin()
     with closing(sqlite3.connect(tmp_path / ".forge/chats.sqlite")) as db:
         db.execute("PRAGMA user_version = 99")
     result = chat(fake_server(), "hi")

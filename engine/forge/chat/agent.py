@@ -1,21 +1,23 @@
-"""Agent mode: one run of a `uses: agent` step, with the user's message as its goal."""
+"""Agent mode: one run of a `uses: agent` step with the user's message as its goal, as a chat shows it."""
 
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec import json
 from msgspec.structs import replace
 
 from forge.call.scope import CallScope
-from forge.chat.progress import Progress, as_markdown
-from forge.chat.records import Prompt
+from forge.chat.events import Emit, Planned, SpecialistEvent, ThinkingEvent
 from forge.core.calls import Lineage
 from forge.core.chat import Message
 from forge.core.errors import Problem, UsageError
+from forge.core.events import RunEvent
 from forge.pipeline.config import Config
 from forge.pipeline.document import Document
 from forge.pipeline.load import compile_pipeline
 from forge.runs.sessions import unstored_session
 from forge.steps.context import Context, StepReplies
+from forge.store.chats import ChatMessage, Prompt, Work
 
 _SPECIALISTS = {
     "analyst": {"system": "You work out facts, figures and reasons, and say what you are unsure of."},
@@ -50,7 +52,7 @@ class Agent:
         self._settings = replace(config.settings, max_outage=0)
         self.record = StepReplies()
 
-    async def answer(self, host: CallScope, messages: Sequence[Message], progress: Progress) -> str:
+    async def answer(self, host: CallScope, messages: Sequence[Message], view: AgentView) -> str:
         memories = "".join(f"\n\n{each.content}" for each in messages if each.role == "system")
         *earlier, question = (each for each in messages if each.role != "system")
         goal = question.content
@@ -59,9 +61,9 @@ class Agent:
             goal += f"\n\nFor context, the conversation before this request:\n\n{said}"
         names = self._names | {"chat_goal": goal, "chat_memories": memories}
         scope = CallScope(host.service, self._settings, host.budget)
-        with unstored_session(scope, {"chat": progress}, _WORKERS) as session:
+        with unstored_session(scope, {"chat": view}, _WORKERS) as session:
             value = await self._node.run(Context(session, names, Lineage(self._name, 1), self.record))
-        return as_markdown(value["answer"])
+        return _as_markdown(value["answer"])
 
 
 def _for_chat(step: dict[str, Any], prompt: Prompt) -> dict[str, Any]:
@@ -81,3 +83,59 @@ def _for_chat(step: dict[str, Any], prompt: Prompt) -> dict[str, Any]:
     picked = {key: value for key, value in (("model", prompt.model), ("preset", prompt.preset)) if value}
     dropped = (*_ABOUT_ROWS, "complexity") if prompt.model else _ABOUT_ROWS
     return {key: value for key, value in step.items() if key not in dropped} | picked | {"with": options}
+
+
+def _as_markdown(value: Any) -> str:
+    return value if isinstance(value, str) else f"```json\n{json.format(json.encode(value)).decode()}\n```"
+
+
+class AgentView:
+    """An observer that puts an agent's events into its reply, and passes them on."""
+
+    def __init__(self, reply: ChatMessage, emit: Emit) -> None:
+        self._reply = reply
+        self._emit = emit
+        self._block: tuple[int, int, int] | None = None
+        self._turn_start = 0
+
+    def __call__(self, event: RunEvent) -> None:
+        data, works = event.data, self._reply.work
+        if plan := data.get("plan"):
+            self._reply.plan = plan
+            self._emit(Planned(plan))
+        match event.type:
+            case "specialist-thinking-started":
+                works.append(Work(data["number"], data["specialist"]))
+                self._change()
+            case "specialist-thinking-update":
+                self._think(data)
+            case "specialist-response-completed":
+                self._change(status="reviewing", content=_as_markdown(data["content"]))
+            case "step-completed":
+                self._change(status="failed" if data["error"] else "completed")
+
+    def end(self) -> None:
+        """A stopped agent tells nothing, and must not be kept as still at work."""
+        if self._reply.work and self._reply.work[-1].status in ("thinking", "reviewing"):
+            self._change(status="stopped")
+        if plan := self._reply.plan:
+            for part in (plan, *plan["steps"], *(sub for step in plan["steps"] for sub in step["sub_steps"])):
+                if part["status"] == "running":
+                    part["status"] = "pending"
+
+    def _change(self, **fields: Any) -> None:
+        self._reply.work[-1] = replace(self._reply.work[-1], **fields)
+        self._emit(SpecialistEvent(replace(self._reply.work[-1])))
+
+    def _think(self, data: dict[str, Any]) -> None:
+        block, text = (data["number"], data["turn"], data["block"]), data["text"]
+        if self._block is None or block[:2] != self._block[:2]:
+            self._turn_start = len(self._reply.work[-1].thinking)
+        if data["restart"]:
+            self._change(thinking=self._reply.work[-1].thinking[: self._turn_start])
+        work = self._reply.work[-1]
+        if block != self._block or data["restart"]:
+            text = ("\n\n" if work.thinking else "") + (f"{data['tool']} " if data["tool"] else "") + text
+        self._block = block
+        work.thinking += text
+        self._emit(ThinkingEvent(work.number, text))

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from forge.chat.records import Chat, ChatMessage, Failure, Spent, Work
+from forge.store.chats import Chat, ChatError, ChatMessage, Spent, Work
 
 
 class Started(Struct, tag_field="type", tag="start"):
@@ -39,13 +39,13 @@ class Planned(Struct, tag_field="type", tag="plan"):
     plan: dict[str, Any]
 
 
-class Specialist(Struct, tag_field="type", tag="specialist"):
+class SpecialistEvent(Struct, tag_field="type", tag="specialist"):
     """It replaces the work with the same `number`."""
 
     work: Work
 
 
-class Thinking(Struct, tag_field="type", tag="thinking"):
+class ThinkingEvent(Struct, tag_field="type", tag="thinking"):
     """To append to the `thinking` of the work with this `number`."""
 
     number: int
@@ -57,7 +57,7 @@ class Used(Struct, tag_field="type", tag="usage"):
 
 
 class Failed(Struct, tag_field="type", tag="error"):
-    error: Failure
+    error: ChatError
 
 
 class Done(Struct, tag_field="type", tag="done"):
@@ -66,5 +66,7 @@ class Done(Struct, tag_field="type", tag="done"):
     message: ChatMessage
 
 
-ChatEvent = Started | Text | Reasoning | Html | Planned | Specialist | Thinking | Used | Failed | Done
+ChatEvent = (
+    Started | Text | Reasoning | Html | Planned | SpecialistEvent | ThinkingEvent | Used | Failed | Done
+)
 Emit = Callable[[ChatEvent], None]

@@ -13,9 +13,9 @@ from markdown_it.renderer import RendererHTML
 from markdown_it.token import Token
 from msgspec.structs import replace
 
-from forge.chat.events import ChatEvent, Done, Html, Specialist, Text
-from forge.chat.records import ChatMessage, Work
+from forge.chat.events import ChatEvent, Done, Html, SpecialistEvent, Text
 from forge.core import limits
+from forge.store.chats import ChatMessage, Work
 
 _SAFE_LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
 _MOST_NESTING = 20
@@ -104,7 +104,8 @@ class LiveHtml:
     def _with_html(self, events: list[ChatEvent]) -> list[ChatEvent]:
         self._text += "".join(event.text for event in events if isinstance(event, Text))
         events = [
-            Specialist(_rendered(each.work)) if isinstance(each, Specialist) else each for each in events
+            SpecialistEvent(_rendered(each.work)) if isinstance(each, SpecialistEvent) else each
+            for each in events
         ]
         if events and isinstance(last := events[-1], Done):
             events[-1] = Done(with_html(last.message))

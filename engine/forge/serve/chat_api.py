@@ -1,4 +1,4 @@
-"""The console's chat routes. chat/records.py and chat/events.py give the JSON.
+"""The console's chat routes. store/chats.py and chat/events.py give the JSON.
 
 GET    /api/choices               Choices
 GET    /api/chats                 [Chat], newest first
@@ -22,15 +22,14 @@ from functools import partial
 from aiohttp import web
 from msgspec import DecodeError, json
 
-from forge.chat.archive import Archive, NotFound
-from forge.chat.records import Fact, Prompt, Renaming
 from forge.chat.rendering import LiveHtml, with_html
 from forge.chat.turn import Turn
 from forge.core.errors import ForgeError, UsageError
 from forge.serve.chat_choices import choices
 from forge.serve.host import HOST
+from forge.store.chats import ChatStore, Fact, NotFound, Prompt, Renaming
 
-Handler = Callable[[web.Request, Archive], Awaitable[web.StreamResponse]]
+Handler = Callable[[web.Request, ChatStore], Awaitable[web.StreamResponse]]
 
 
 def install(app: web.Application) -> None:
@@ -54,7 +53,7 @@ def install(app: web.Application) -> None:
 async def _handle(handler: Handler, request: web.Request) -> web.StreamResponse:
     config = request.app[HOST].config
     try:
-        return await handler(request, Archive(config.store_folder))
+        return await handler(request, ChatStore(config.store_folder))
     except ForgeError as error:
         status = 404 if isinstance(error, NotFound) else 400 if isinstance(error, UsageError) else 500
         return _json({"error": {"message": config.settings.scrub(str(error))}}, status)
@@ -75,33 +74,33 @@ def _id(request: web.Request) -> int:
     return int(request.match_info["id"])
 
 
-async def _choices(request: web.Request, archive: Archive) -> web.Response:
+async def _choices(request: web.Request, store: ChatStore) -> web.Response:
     return _json(await choices(request.app[HOST].config, request.app[HOST].calls))
 
 
-async def _chats(request: web.Request, archive: Archive) -> web.Response:
-    return _json(archive.chats())
+async def _chats(request: web.Request, store: ChatStore) -> web.Response:
+    return _json(store.chats())
 
 
-async def _begin(request: web.Request, archive: Archive) -> web.Response:
-    return _json(archive.begin(), 201)
+async def _begin(request: web.Request, store: ChatStore) -> web.Response:
+    return _json(store.begin(), 201)
 
 
-async def _chat(request: web.Request, archive: Archive) -> web.Response:
-    chat, messages = archive.chat(_id(request)), archive.messages(_id(request))
+async def _chat(request: web.Request, store: ChatStore) -> web.Response:
+    chat, messages = store.chat(_id(request)), store.messages(_id(request))
     return _json({"chat": chat, "messages": await asyncio.to_thread(list, map(with_html, messages))})
 
 
-async def _rename(request: web.Request, archive: Archive) -> web.Response:
-    return _json(archive.rename(_id(request), (await _body(request, Renaming)).title))
+async def _rename(request: web.Request, store: ChatStore) -> web.Response:
+    return _json(store.rename(_id(request), (await _body(request, Renaming)).title))
 
 
-async def _delete(request: web.Request, archive: Archive) -> web.Response:
-    archive.delete(_id(request))
+async def _delete(request: web.Request, store: ChatStore) -> web.Response:
+    store.delete(_id(request))
     return web.Response(status=204)
 
 
-async def _reply(request: web.Request, archive: Archive) -> web.StreamResponse:
+async def _reply(request: web.Request, store: ChatStore) -> web.StreamResponse:
     host, prompt, live = request.app[HOST], await _body(request, Prompt), LiveHtml()
     await host.admission.check(prompt.model or None)
     turn = Turn(host.config, host.calls, _id(request), prompt, live.add)
@@ -120,18 +119,18 @@ async def _reply(request: web.Request, archive: Archive) -> web.StreamResponse:
     return response
 
 
-async def _memories(request: web.Request, archive: Archive) -> web.Response:
-    return _json(archive.memories())
+async def _memories(request: web.Request, store: ChatStore) -> web.Response:
+    return _json(store.memories())
 
 
-async def _remember(request: web.Request, archive: Archive) -> web.Response:
-    return _json(archive.remember(await _body(request, Fact)), 201)
+async def _remember(request: web.Request, store: ChatStore) -> web.Response:
+    return _json(store.remember(await _body(request, Fact)), 201)
 
 
-async def _revise(request: web.Request, archive: Archive) -> web.Response:
-    return _json(archive.revise(_id(request), await _body(request, Fact)))
+async def _revise(request: web.Request, store: ChatStore) -> web.Response:
+    return _json(store.revise(_id(request), await _body(request, Fact)))
 
 
-async def _forget(request: web.Request, archive: Archive) -> web.Response:
-    archive.forget(_id(request))
+async def _forget(request: web.Request, store: ChatStore) -> web.Response:
+    store.forget(_id(request))
     return web.Response(status=204)

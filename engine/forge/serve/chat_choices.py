@@ -2,12 +2,20 @@
 
 from contextlib import suppress
 
+from msgspec import Struct
+
 from forge.call.scope import CallScope
-from forge.chat.records import Choices
 from forge.core.errors import CallError, UsageError
 from forge.core.settings import Route
 from forge.pipeline.config import Config
 from forge.serve.catalogue import offered_models
+
+
+class Choices(Struct):
+    models: list[str]
+    presets: list[str]
+    default_model: str | None
+    default_preset: str | None
 
 
 async def choices(config: Config, scope: CallScope) -> Choices:

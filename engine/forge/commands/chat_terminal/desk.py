@@ -8,13 +8,12 @@ from msgspec import ValidationError, convert
 
 from forge.api import LoopThread
 from forge.call.scope import CallScope
-from forge.chat.archive import Archive
 from forge.chat.events import ChatEvent
-from forge.chat.records import Prompt, Status
 from forge.chat.turn import Turn
 from forge.commands.chat_terminal.screen import ReplyView
 from forge.core.errors import UsageError
 from forge.pipeline.config import Config
+from forge.store.chats import ChatStore, Prompt, Status
 
 
 def checked[T](given: Any, kind: type[T]) -> T:
@@ -36,7 +35,7 @@ class Desk:
     ) -> None:
         self.config, self.scope, self.thread = config, scope, thread
         self.model, self.preset, self.agent = model, preset, agent
-        self.archive = Archive(config.store_folder)
+        self.store = ChatStore(config.store_folder)
         self.chat: int | None = None
         """None until a new chat has its first message."""
 
@@ -66,12 +65,12 @@ class Desk:
         return turn.reply.status
 
     def _turn(self, prompt: Prompt, events: SimpleQueue[ChatEvent | None]) -> Turn:
-        chat = self.chat or self.archive.begin().id
+        chat = self.chat or self.store.begin().id
         try:
             turn = Turn(self.config, self.scope, chat, prompt, events.put)
         except UsageError:
             if self.chat is None:
-                self.archive.delete(chat)
+                self.store.delete(chat)
             raise
         self.chat = chat
         return turn

@@ -2,9 +2,9 @@
 
 import click
 
-from forge.chat.events import ChatEvent, Done, Planned, Reasoning, Specialist, Text, Thinking
-from forge.chat.records import ChatMessage
+from forge.chat.events import ChatEvent, Done, Planned, Reasoning, SpecialistEvent, Text, ThinkingEvent
 from forge.core.text import one_line, printable
+from forge.store.chats import ChatMessage
 
 _MARKS = {"stopped": "stopped", "cut": "cut at the length limit", "failed": "failed"}
 
@@ -33,14 +33,14 @@ class ReplyView:
         match event:
             case Text():
                 self._stream(event.text, aside=False)
-            case Reasoning() | Thinking():
+            case Reasoning() | ThinkingEvent():
                 self._stream(event.text, aside=True)
             case Planned(plan) if not self._titles:
                 self._titles = [one_line(step["title"]) for step in plan["steps"]]
                 self._note(f"Plan: {one_line(plan['title'])}")
                 for step, title in zip(plan["steps"], self._titles, strict=True):
                     self._note(f"  {step['number']}. {title} ({step['specialist']})")
-            case Specialist(work):
+            case SpecialistEvent(work):
                 self._note(f"Step {work.number}, {work.specialist}: {work.status}")
             case Done(message):
                 self._note(footer(message))

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Callable
 
-from forge.chat.records import Fact, Renaming
 from forge.commands.chat_terminal.desk import Desk, checked
 from forge.commands.chat_terminal.screen import footer, say
 from forge.core.errors import Problem, UsageError, suggest
 from forge.core.text import one_line
 from forge.pipeline.config import check_served
 from forge.serve.chat_choices import choices
+from forge.store.chats import Fact, Renaming
 
 _FACT = re.compile(r"(?P<key>[^=]+)=(?P<value>.+?)(?:\s+@(?P<confidence>\d*\.?\d+))?", re.DOTALL)
 
@@ -62,7 +62,7 @@ def _agent(desk: Desk, state: str) -> None:
 
 
 def _chats(desk: Desk, _: str) -> None:
-    for chat in desk.archive.chats():
+    for chat in desk.store.chats():
         say(f"{'*' if chat.id == desk.chat else ' '} {chat.id}  {one_line(chat.title) or '(empty)'}")
 
 
@@ -77,9 +77,9 @@ def _number(text: str) -> int:
 
 
 def _open(desk: Desk, number: str) -> None:
-    chat = desk.archive.chat(_number(number))
+    chat = desk.store.chat(_number(number))
     desk.chat, desk.model, desk.preset, desk.agent = chat.id, chat.model, chat.preset, chat.agent
-    for message in desk.archive.messages(chat.id):
+    for message in desk.store.messages(chat.id):
         say(f"> {message.content}" if message.role == "user" else message.content)
         if message.role == "assistant":
             say(footer(message), aside=True)
@@ -88,17 +88,17 @@ def _open(desk: Desk, number: str) -> None:
 def _rename(desk: Desk, title: str) -> None:
     if desk.chat is None:
         raise UsageError("this chat has no messages yet")
-    desk.archive.rename(desk.chat, checked({"title": title}, Renaming).title)
+    desk.store.rename(desk.chat, checked({"title": title}, Renaming).title)
 
 
 def _delete(desk: Desk, number: str) -> None:
-    desk.archive.delete(_number(number))
+    desk.store.delete(_number(number))
     if desk.chat == int(number):
         desk.chat = None
 
 
 def _memories(desk: Desk, _: str) -> None:
-    for memory in desk.archive.memories():
+    for memory in desk.store.memories():
         say(f"{memory.key} = {memory.value} @{memory.confidence:g}")
 
 
@@ -110,14 +110,14 @@ def _remember(desk: Desk, text: str) -> None:
         "value": match["value"].strip(),
         "confidence": float(match["confidence"] or 1),
     }
-    desk.archive.remember(checked(fact, Fact))
+    desk.store.remember(checked(fact, Fact))
 
 
 def _forget(desk: Desk, key: str) -> None:
-    ids = {memory.key: memory.id for memory in desk.archive.memories()}
+    ids = {memory.key: memory.id for memory in desk.store.memories()}
     if key not in ids:
         raise UsageError(Problem(f"there is no memory '{key}'", hint=suggest(key, ids, "memories")))
-    desk.archive.forget(ids[key])
+    desk.store.forget(ids[key])
 
 
 _COMMANDS: dict[str, tuple[Callable[[Desk, str], None], str, str]] = {
