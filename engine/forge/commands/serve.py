@@ -21,8 +21,8 @@ def serve(pipeline: Path | None, address: str, port: int, registry: Path | None)
     import asyncio
 
     from forge.core.loop import run_loop
+    from forge.serve.app import listen
     from forge.serve.host import Host
-    from forge.serve.listening import listen
 
     async def until_signalled() -> int:
         loop, signals = asyncio.get_running_loop(), asyncio.Queue[int]()

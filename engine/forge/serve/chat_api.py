@@ -25,7 +25,7 @@ from msgspec import DecodeError, json
 from forge.chat.rendering import LiveHtml, with_html
 from forge.chat.turn import Turn
 from forge.core.errors import ForgeError, UsageError
-from forge.serve.chat_choices import choices
+from forge.serve.catalogue import choices
 from forge.serve.host import HOST
 from forge.store.chats import ChatStore, Fact, NotFound, Prompt, Renaming
 

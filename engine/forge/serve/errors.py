@@ -48,7 +48,7 @@ _ANTHROPIC_TYPES = _TYPES | {
 }
 
 
-class Refusal(Exception):
+class HttpError(Exception):
     """A failure with its own status. `param` names the request's field that is to blame."""
 
     def __init__(
@@ -69,43 +69,43 @@ class Refusal(Exception):
 
 
 def error_response(request: web.Request, error: Exception) -> web.Response:
-    refusal = _refusal_for(request, error)
-    body = msgspec.json.encode(error_body(request, refusal))
+    failure = _http_error(request, error)
+    body = msgspec.json.encode(error_body(request, failure))
     return web.Response(
-        body=body, status=refusal.status, headers=refusal.headers, content_type="application/json"
+        body=body, status=failure.status, headers=failure.headers, content_type="application/json"
     )
 
 
 def error_body(request: web.Request, error: Exception) -> dict[str, Any]:
     """Also the last event of a stream that fails after it began."""
-    refusal = _refusal_for(request, error)
-    status, message = refusal.status, request.app[HOST].scrub(refusal.message)
+    failure = _http_error(request, error)
+    status, message = failure.status, request.app[HOST].scrub(failure.message)
     message = message.encode(errors="backslashreplace").decode()  # It may quote bytes that were not UTF-8.
     if request.path.startswith("/v1/messages") or "anthropic-version" in request.headers:
         kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
         return {"type": "error", "error": {"type": kind, "message": message}}
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    return {"error": {"message": message, "type": kind, "param": refusal.param, "code": refusal.code}}
+    return {"error": {"message": message, "type": kind, "param": failure.param, "code": failure.code}}
 
 
-def _refusal_for(request: web.Request, error: Exception) -> Refusal:
+def _http_error(request: web.Request, error: Exception) -> HttpError:
     match error:
-        case Refusal():
+        case HttpError():
             return error
         case CallError():
             return _failed_call(error)
         case UsageError() | msgspec.DecodeError():
-            return Refusal(400, str(error))
+            return HttpError(400, str(error))
         case web.HTTPNotFound() if request.match_info.http_exception:
-            return Refusal(404, f"there is nothing at {request.path}")
+            return HttpError(404, f"there is nothing at {request.path}")
         case web.HTTPException():
             kept = {name: error.headers[name] for name in ("Allow", "Retry-After") if name in error.headers}
-            return Refusal(error.status, error.text or error.reason, headers=kept)
+            return HttpError(error.status, error.text or error.reason, headers=kept)
     log.error("%s %s crashed", request.method, request.path, exc_info=error)
-    return Refusal(500, "forge or a plugin crashed; the gateway's log has the cause")
+    return HttpError(500, "forge or a plugin crashed; the gateway's log has the cause")
 
 
-def _failed_call(error: CallError) -> Refusal:
+def _failed_call(error: CallError) -> HttpError:
     status = 503 if error.status in (503, 529) else _STATUSES.get(error.code, 502)
     headers = {"x-forge-error": error.code.value}
     if error.code not in _WORTH_RETRYING:
@@ -113,4 +113,4 @@ def _failed_call(error: CallError) -> Refusal:
     elif error.retry_after is not None and math.isfinite(error.retry_after):
         headers["Retry-After"] = str(math.ceil(error.retry_after))
     code = _OPENAI_CODES.get(error.code, error.code.value.lower())
-    return Refusal(status, error.message, code=code, headers=headers)
+    return HttpError(status, error.message, code=code, headers=headers)

@@ -1,19 +1,33 @@
-"""What every request shares: the file's settings and the one model service."""
+"""What every request shares: the one model service, and the file's settings, reloaded after an edit."""
 
+import asyncio
+import logging
 import time
 from pathlib import Path
 
 from aiohttp import web
+from msgspec import convert
+from msgspec.structs import replace
 
+from forge.call.budget import Budget
+from forge.call.scope import CallScope
+from forge.call.service import ModelService
+from forge.core.errors import ForgeError
+from forge.core.settings import DEFAULT, Ceilings, StageChoice
 from forge.core.text import scrubbed_as_logged
 from forge.pipeline.config import Config, read_config
 from forge.pipeline.endpoints import registry_file
 from forge.pipeline.environment import Environment
 from forge.runs.tasks import Tasks
-from forge.serve.admission import Admission, callers_scope
+from forge.serve.catalogue import Admission
 from forge.serve.managed import ManagedModel
 
 KEY_VARIABLE = "FORGE_API_KEY"
+_FAIR = {"max_wait": 10, "start_at": 16}
+"""Else grouping by model or prefix could starve a caller, and the first long reply would hold up all."""
+log = logging.getLogger("forge")
+_POLL_SECONDS = 0.25
+_FIXED_AT_START = ("stages", "metrics", "plugins", "budget")
 
 
 class Host:
@@ -26,7 +40,7 @@ class Host:
         self._may_be_empty = True
         self.config = self.read()
         """The last good settings. Read it anew for each request."""
-        self.calls = callers_scope(self.config)
+        self.calls = _callers_scope(self.config)
         self.service = self.calls.service
         self.admission = Admission(self.service)
         self._may_be_empty = not self.config.settings.endpoints  # An edit that loses them all is a bad one.
@@ -67,3 +81,40 @@ def _stamp(path: Path) -> object:
 
 
 HOST = web.AppKey("host", Host)
+
+
+def _callers_scope(config: Config) -> CallScope:
+    choice = config.stages.get("semaphore", StageChoice())
+    options = {**_FAIR, **choice.options} if choice.uses == DEFAULT else choice.options
+    stages = config.stages | {"semaphore": replace(choice, options=options, builtin_options=_FAIR)}
+    ceilings = config.document.data.get("budget")
+    budget = Budget(convert(ceilings, Ceilings, strict=False)) if ceilings else None
+    return CallScope(ModelService(config.settings, stages, config.plugins), budget=budget)
+
+
+async def keep_current(host: Host) -> None:
+    first, taken = host.config, host.stamps_at_start
+    seen = taken
+    while True:
+        await asyncio.sleep(_POLL_SECONDS)
+        before, seen = seen, host.stamps()
+        if seen == before != taken:  # A file that is still changing may be half written.
+            taken = seen
+            await _reload(host, first)
+
+
+async def _reload(host: Host, first: Config) -> None:
+    try:
+        config = await asyncio.to_thread(host.read)
+        host.adopt(config)
+    except Exception as error:
+        host.reload_error = host.scrub(str(error) if isinstance(error, ForgeError) else repr(error))
+        log.error("The edit is not used, and the last good settings stay: %s", host.reload_error)
+        return
+    host.reload_error = None
+    fixed = [key for key in _FIXED_AT_START if config.document.data.get(key) != first.document.data.get(key)]
+    if config.environment.get(KEY_VARIABLE) != host.key:
+        fixed.append(KEY_VARIABLE)
+    if fixed:
+        log.warning("restart the gateway to apply the change to: %s", ", ".join(fixed))
+    log.info("Reloaded %s", config.path or config.endpoints_from)

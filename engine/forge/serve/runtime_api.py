@@ -30,7 +30,7 @@ from forge.runtime.library import LibraryModel, ModelFolder, find_model, models_
 from forge.runtime.pull import Download, Downloads, search_hub
 from forge.runtime.saved import RuntimeSettings
 from forge.runtime.server import Status
-from forge.serve.errors import Refusal
+from forge.serve.errors import HttpError
 from forge.serve.host import HOST
 
 _DOWNLOADS = web.AppKey("downloads", Downloads)
@@ -136,7 +136,9 @@ async def _swap(request: web.Request) -> web.Response:
 async def _settings(request: web.Request) -> web.Response:
     given = msgspec.json.decode(await request.read(), type=dict[str, Any])
     if "models_folder" in given:
-        raise Refusal(400, "only 'forge models folder PATH' changes the models folder", param="models_folder")
+        raise HttpError(
+            400, "only 'forge models folder PATH' changes the models folder", param="models_folder"
+        )
     _change(request, msgspec.convert(asdict(request.app[HOST].runtime.settings) | given, RuntimeSettings))
     return await _runtime(request)
 
@@ -145,7 +147,7 @@ def _change(request: web.Request, settings: RuntimeSettings) -> None:
     try:
         request.app[HOST].runtime.change(settings)
     except SetupError as error:
-        raise Refusal(500, str(error)) from None
+        raise HttpError(500, str(error)) from None
 
 
 async def _gpu(request: web.Request) -> web.Response:
@@ -183,5 +185,5 @@ async def _remove(request: web.Request) -> web.Response:
     try:
         request.app[HOST].runtime.remove(await _named(request))
     except SetupError as error:
-        raise Refusal(500, str(error)) from None
+        raise HttpError(500, str(error)) from None
     return await _library(request)

@@ -1,16 +1,27 @@
-"""GET /v1/models, /health and /metrics."""
+"""GET /v1/models, /health and /metrics, and the console's view of each endpoint's breakers and queue."""
 
 import asyncio
 import time
+from functools import partial
+from math import inf
 from typing import Any
 
 from aiohttp import web
 
+from forge.call.breakers import Breaker
+from forge.call.service import ModelService
+from forge.core.errors import CallError, ErrorCode
+from forge.core.servers import ServerInfo
 from forge.core.settings import Endpoint
 from forge.runs.metrics_export import PROMETHEUS_TEXT
 from forge.serve.catalogue import by_priority, listing_of, offered_models
-from forge.serve.errors import Refusal
+from forge.serve.errors import HttpError
 from forge.serve.host import HOST, Host
+
+_WAIT_SECONDS = 0.5
+_POLL_SECONDS = 5
+_NEVER = (-inf, None)
+Found = ServerInfo | CallError | None
 
 
 def install(app: web.Application) -> None:
@@ -18,6 +29,7 @@ def install(app: web.Application) -> None:
     app.router.add_get("/v1/models/{id:.+}", _model)
     app.router.add_get("/health", _health)
     app.router.add_get("/metrics", _metrics)
+    app.router.add_get("/api/endpoints", partial(_endpoints, EndpointPoller()))
 
 
 async def _models(request: web.Request) -> web.Response:
@@ -30,7 +42,7 @@ async def _models(request: web.Request) -> web.Response:
 async def _model(request: web.Request) -> web.Response:
     name, owners = request.match_info["id"], await offered_models(request.app[HOST].service)
     if name not in owners:
-        raise Refusal(404, f"there is no model {name!r}", code="model_not_found")
+        raise HttpError(404, f"there is no model {name!r}", code="model_not_found")
     return web.json_response(_entry(name, owners[name]))
 
 
@@ -80,3 +92,105 @@ async def _state(endpoint: Endpoint, model: str | None, host: Host) -> tuple[boo
 
 async def _metrics(request: web.Request) -> web.Response:
     return web.Response(body=request.app[HOST].service.stages.metrics.exposition(), headers=PROMETHEUS_TEXT)
+
+
+class EndpointPoller:
+    """Asks each server for its listing, now and then, and only while somebody is watching."""
+
+    def __init__(self) -> None:
+        self._found: dict[Endpoint, tuple[float, Found]] = {}
+        self._polling: dict[Endpoint, asyncio.Task[None]] = {}
+
+    async def at(self, endpoint: Endpoint, service: ModelService) -> Found:
+        """None for a server that is slow to say, and for an embedded one, which asking would start."""
+        if endpoint.runtime is not None:
+            return None
+        when, _ = self._found.get(endpoint, _NEVER)
+        if time.monotonic() - when > _POLL_SECONDS and endpoint not in self._polling:
+            if time.monotonic() - when > 3 * _POLL_SECONDS:
+                self._found.pop(endpoint, None)  # Too old to show meanwhile.
+            task = self._polling[endpoint] = asyncio.create_task(self._poll(endpoint, service))
+            await asyncio.wait([task], timeout=_WAIT_SECONDS)
+        return self._found.get(endpoint, _NEVER)[1]
+
+    async def _poll(self, endpoint: Endpoint, service: ModelService) -> None:
+        # Without this, discovery would answer for a dead server with its last listing.
+        service.stages.discovery.forget(endpoint)
+        try:
+            found: Found = await service.stages.discovery.discover(endpoint)
+        except CallError as error:
+            found = error
+        finally:
+            del self._polling[endpoint]
+        self._found[endpoint] = time.monotonic(), found
+
+
+async def _endpoints(poller: EndpointPoller, request: web.Request) -> web.Response:
+    host = request.app[HOST]
+    listed = host.service.settings.endpoints
+    found = await asyncio.gather(*(poller.at(each, host.service) for each in listed))
+    views = [_endpoint_view(*each, host) for each in zip(listed, found, strict=True)]
+    return web.json_response({"endpoints": views})
+
+
+def _endpoint_view(endpoint: Endpoint, found: Found, host: Host) -> dict[str, Any]:
+    service, scrub = host.service, host.scrub
+    server = found if isinstance(found, ServerInfo) else None
+    fault = found if isinstance(found, CallError) else None
+    breakers = service.breakers.of(endpoint)
+    # A gateway makes a breaker for any name that a caller tries; those that it lacks say nothing of it.
+    declared = endpoint.models or ([endpoint.model] if endpoint.model else [])
+    used = [name for name, breaker in breakers.items() if _matters(breaker)]
+    models = {name: breakers.get(name) for name in (*declared, *used)}
+    waiting = getattr(service.stages.semaphore, "waiting", None)
+    return {
+        "id": endpoint.id,
+        "host": scrub(endpoint.host),
+        "kind": "llama.cpp" if endpoint.runtime else server and server.kind,
+        "priority": endpoint.priority,
+        "health": _embedded_health(endpoint, service)
+        or _endpoint_health(found, list(filter(None, models.values()))),
+        "fault": fault and scrub(str(fault)),
+        "listed": len(server.models) if server and server.models is not None else None,
+        "max_concurrent": endpoint.max_concurrent,
+        "in_flight": sum(each.in_flight for each in breakers.values()),
+        "served": sum(each.served for each in breakers.values()),
+        "waiting": waiting(endpoint.id) if waiting else None,
+        "models": [
+            {
+                "name": scrub(name),
+                "breaker": _breaker_state(each),
+                "cause": scrub(str(each.cause)) if each and each.opened_at is not None else None,
+            }
+            for name, each in models.items()
+        ],
+    }
+
+
+def _matters(breaker: Breaker) -> bool:
+    has_failed = breaker.cause is not None and breaker.cause.code is not ErrorCode.MODEL_NOT_FOUND
+    return bool(breaker.served or breaker.in_flight or has_failed)
+
+
+def _breaker_state(breaker: Breaker | None) -> str:
+    if breaker is None or breaker.opened_at is None:
+        return "closed"
+    return "out" if breaker.is_out else "half-open" if breaker.probe_is_due else "open"
+
+
+def _embedded_health(endpoint: Endpoint, service: ModelService) -> str | None:
+    return service.servers.embedded(endpoint.runtime).status if endpoint.runtime else None
+
+
+def _endpoint_health(found: Found, breakers: list[Breaker]) -> str:
+    if isinstance(found, CallError):
+        if found.code is ErrorCode.TIMEOUT and any(each.in_flight for each in breakers):
+            return "busy"
+        is_down = found.code in (ErrorCode.TRANSPORT, ErrorCode.TIMEOUT)
+        return "key refused" if found.code is ErrorCode.AUTH else "down" if is_down else "failing"
+    if any(breaker.opened_at is not None for breaker in breakers):
+        return "failing"
+    if found is None:
+        return "checking"
+    # Any web server can answer with something that is no listing, so then only a reply is proof.
+    return "up" if found.models is not None or any(each.served for each in breakers) else "unproven"

@@ -8,7 +8,7 @@ from forge.commands.chat_terminal.screen import footer, say
 from forge.core.errors import Problem, UsageError, suggest
 from forge.core.text import one_line
 from forge.pipeline.config import check_served
-from forge.serve.chat_choices import choices
+from forge.serve.catalogue import choices
 from forge.store.chats import Fact, Renaming
 
 _FACT = re.compile(r"(?P<key>[^=]+)=(?P<value>.+?)(?:\s+@(?P<confidence>\d*\.?\d+))?", re.DOTALL)

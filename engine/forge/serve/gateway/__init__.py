@@ -1,13 +1,186 @@
-"""The chat routes of OpenAI's and Anthropic's protocols. docs/gateway-api.md describes them."""
+"""The gateway's routes, which take a request of any protocol through the governed call, or run a task."""
+
+from contextlib import suppress
+from functools import lru_cache, partial
+from time import perf_counter
+from typing import Any
+from urllib.parse import quote
 
 from aiohttp import web
+from msgspec import json
+from msgspec.structs import replace
 
-from forge.serve.gateway.handlers import Gateway
-from forge.serve.host import HOST
+from forge.core.calls import Listener
+from forge.core.chat import Reply
+from forge.core.errors import CallError, ErrorCode
+from forge.core.events import BlockEnd, BlockStart, StreamEvent, TextDelta
+from forge.core.servers import Target
+from forge.core.settings import Route
+from forge.runs.tasks import UnknownTask
+from forge.serve.errors import HttpError, error_body
+from forge.serve.gateway.checks import ReplyChecks, compiled
+from forge.serve.gateway.completions import CompletionWriter, read_completion
+from forge.serve.gateway.messages import MessageWriter, read_message
+from forge.serve.gateway.protocol import ClientRequest, ReplyWriter
+from forge.serve.host import HOST, Host
+
+_SCHEMAS_KEPT = 64
+_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 def install(app: web.Application) -> None:
-    gateway = Gateway(app[HOST])
+    gateway = _Gateway(app[HOST])
     app.router.add_post("/v1/chat/completions", gateway.chat_completions)
     app.router.add_post("/v1/messages", gateway.messages)
     app.router.add_post("/v1/messages/count_tokens", gateway.count_tokens)
+    app.router.add_post("/v1/tasks/{id}", _task)
+
+
+class _Gateway:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._compile = lru_cache(_SCHEMAS_KEPT)(compiled)
+
+    async def chat_completions(self, request: web.Request) -> web.StreamResponse:
+        asked = read_completion(await request.read())
+        return await self._answer(request, asked, CompletionWriter(asked))
+
+    async def messages(self, request: web.Request) -> web.StreamResponse:
+        return await self._answer(request, read_message(await request.read()), MessageWriter())
+
+    async def count_tokens(self, request: web.Request) -> web.Response:
+        asked = read_message(await request.read())
+        target = await self._host.calls.first_target(await self._route(asked))
+        tokens = await self._host.service.stages.preflight.count(asked.request, target)
+        return _response({"input_tokens": tokens}, target.endpoint.id, target.model)
+
+    async def _answer(
+        self, request: web.Request, asked: ClientRequest, writer: ReplyWriter
+    ) -> web.StreamResponse:
+        checks = ReplyChecks(asked, self._compile)
+        if not asked.stream:
+            reply, speed = await self._call(asked, None)
+            reply.text = checks.checked_text(reply)
+            return _response(writer.whole(reply, speed), reply.endpoint, reply.model)
+        stream = _ReplyStream(request, writer, wants_json=asked.request.schema is not None)
+        try:
+            reply, speed = await self._call(asked, stream)
+            await stream.finish(reply, checks, speed)
+        except Exception as error:
+            if not stream.response.prepared:
+                raise
+            await stream.fail(error)
+        return stream.response
+
+    async def _call(self, asked: ClientRequest, stream: _ReplyStream | None) -> tuple[Reply, float]:
+        """The reply, and its tokens a second since it was sent for."""
+        sent = 0.0
+
+        def listen(target: Target) -> Listener | None:
+            nonlocal sent
+            sent = perf_counter()
+            return partial(stream.send, target) if stream else None
+
+        reply = await self._host.calls.live(asked.request, await self._route(asked), listen)
+        return reply, round(reply.usage.output_tokens / (perf_counter() - sent), 2) if reply.usage else 0
+
+    async def _route(self, asked: ClientRequest) -> Route:
+        await self._host.admission.check(asked.model or None)
+        return Route(asked.model or self._host.config.section("defaults").get("model"))
+
+
+def _response(body: dict[str, Any], endpoint: str, model: str) -> web.Response:
+    return web.Response(
+        body=json.encode(body), headers={"Content-Type": "application/json", **_answered_by(endpoint, model)}
+    )
+
+
+def _answered_by(endpoint: str, model: str) -> dict[str, str]:
+    """Headers. A name can be any text, so all but its plainest characters are percent-encoded."""
+    return {"x-forge-endpoint": quote(endpoint, safe="/:@+"), "x-forge-model": quote(model, safe="/:@+")}
+
+
+async def _task(request: web.Request) -> web.Response:
+    """The body is the input row, and the response the output row."""
+    host = request.app[HOST]
+    try:
+        inputs = json.decode(await request.read(), type=dict[str, Any])
+    except (ValueError, RecursionError) as error:
+        raise HttpError(400, f"the body must be a JSON object of the task's inputs: {error}") from None
+    try:
+        row = await host.tasks.answer(request.match_info["id"], inputs, host.calls)
+    except UnknownTask as error:
+        raise HttpError(404, str(error), code="task_not_found") from None
+    return web.Response(body=json.encode(row), content_type="application/json")
+
+
+class _ReplyStream:
+    """Sends a reply as it comes. Nothing goes out before the first content, not even the status."""
+
+    def __init__(self, request: web.Request, writer: ReplyWriter, wants_json: bool) -> None:
+        self._request = request
+        self._writer = writer
+        self._json = _JsonText() if wants_json else None
+        self.response = web.StreamResponse(headers=_HEADERS)
+
+    async def send(self, target: Target, events: list[StreamEvent]) -> None:
+        """It waits for a slow client, so the endpoint's timeouts end a call that nobody reads."""
+        if self._json is not None:
+            events = [event for event in events if self._json.passes(event)]
+        if self.response.prepared or any(map(_is_content, events)):
+            start = await self._begin(target.endpoint.id, target.model)
+            if frames := start + self._writer.events(events):
+                await self.response.write(frames)
+
+    async def finish(self, reply: Reply, checks: ReplyChecks, speed: float) -> None:
+        rest = b""
+        if self._json is None:
+            checks.checked_text(reply)
+        elif sent := "".join(self._json.sent):
+            if checks.checked_text(replace(reply, text=sent)) != sent:
+                raise CallError(ErrorCode.INVALID_OUTPUT, "the reply holds more than one JSON value")
+        elif text := checks.checked_text(reply):
+            rest = await self._begin(reply.endpoint, reply.model) + self._writer.events([TextDelta(0, text)])
+        start = await self._begin(reply.endpoint, reply.model)
+        await self._end(start + rest + self._writer.end(reply, speed))
+
+    async def fail(self, error: Exception) -> None:
+        is_aborted = isinstance(error, CallError) and error.code is ErrorCode.ABORTED
+        if not (is_aborted or isinstance(error, ConnectionError)):
+            await self._end(self._writer.failure(error_body(self._request, error)))
+        elif self._request.transport:
+            self._request.transport.abort()  # It has stopped reading, so one more write would never end.
+
+    async def _begin(self, endpoint: str, model: str) -> bytes:
+        if self.response.prepared:
+            return b""
+        self.response.headers.update(_answered_by(endpoint, model))
+        await self.response.prepare(self._request)
+        return self._writer.start(model)
+
+    async def _end(self, frames: bytes) -> None:
+        with suppress(ConnectionError):
+            await self.response.write_eof(frames)
+
+
+class _JsonText:
+    """Text that starts as JSON goes out at once. Any other waits, since it may be JSON in a code fence."""
+
+    def __init__(self) -> None:
+        self.sent: list[str] = []
+        self._is_held = False
+
+    def passes(self, event: StreamEvent) -> bool:
+        if not isinstance(event, TextDelta):
+            return True
+        if not self.sent and (self._is_held or not event.text.lstrip().startswith(("{", "["))):
+            self._is_held |= bool(event.text.strip())
+            return False
+        self.sent.append(event.text)
+        return True
+
+
+def _is_content(event: StreamEvent) -> bool:
+    if isinstance(event, BlockStart):
+        return event.kind == "tool-call"
+    return not isinstance(event, BlockEnd) or event.signature is not None

@@ -1,39 +1,54 @@
-"""Reads the body of `POST /v1/chat/completions`."""
+"""OpenAI's protocol: reads the body of `POST /v1/chat/completions`, and writes the reply or its chunks."""
 
+import time
+from secrets import token_hex
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, json
 
-from forge.core.chat import Effort, Image, Message, Request, Thought, ToolCall, ToolSpec
-from forge.serve.gateway import reading
-from forge.serve.gateway.reading import Asked, Count, ModelName, Wire, refuse
-from forge.serve.gateway.signatures import unpacked
+from forge.core.chat import Effort, Image, Message, Reply, Request, Thought, ToolCall, ToolSpec, Usage
+from forge.core.events import BlockEnd, BlockStart, ReasoningDelta, StreamEvent, TextDelta, ToolCallDelta
+from forge.serve.gateway.protocol import (
+    ClientRequest,
+    Count,
+    ModelName,
+    RequestPart,
+    decoded,
+    image_from,
+    only_defaults,
+    packed,
+    refuse,
+    tool_choice_among,
+    unpacked,
+)
+
+_REASONS = {"stop": "stop", "length": "length", "tool_calls": "tool_calls", "refusal": "content_filter"}
 
 
-class _Text(Wire, tag="text"):
+class _Text(RequestPart, tag="text"):
     text: str
 
 
-class _ImageUrl(Wire):
+class _ImageUrl(RequestPart):
     url: str
     detail: str | None = None
 
 
-class _Image(Wire, tag="image_url"):
+class _Image(RequestPart, tag="image_url"):
     image_url: _ImageUrl
 
 
-class _Invocation(Wire):
+class _Invocation(RequestPart):
     name: str
     arguments: str
     parsed_arguments: Any = None  # The official client adds its own reading to what it sends back.
 
 
-class _Extra(Wire):
+class _Extra(RequestPart):
     forge: str
 
 
-class _Call(Wire):
+class _Call(RequestPart):
     id: str
     function: _Invocation
     type: Literal["function"] | None = None
@@ -41,7 +56,7 @@ class _Call(Wire):
     extra_content: _Extra | None = None
 
 
-class _Message(Wire):
+class _Message(RequestPart):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[_Text | _Image] | None = None
     name: str | None = None
@@ -56,36 +71,36 @@ class _Message(Wire):
     function_call: None = None
 
 
-class _Function(Wire):
+class _Function(RequestPart):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
-class _Tool(Wire):
+class _Tool(RequestPart):
     function: _Function
     type: Literal["function"] = "function"
 
 
-class _Schema(Wire):
+class _Schema(RequestPart):
     schema: dict[str, Any]
     name: str | None = None
     description: str | None = None
     strict: bool | None = None
 
 
-class _Format(Wire):
+class _Format(RequestPart):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _Schema | None = None
 
 
-class _StreamOptions(Wire):
+class _StreamOptions(RequestPart):
     include_usage: bool | None = None
     include_obfuscation: bool | None = None
 
 
-class _Body(Wire):
+class _Body(RequestPart):
     messages: Annotated[list[_Message], Meta(min_length=1)]
     model: ModelName | None = None
     stream: bool | None = None
@@ -131,19 +146,21 @@ _DEFAULTS = {
     "service_tier": "auto",
     "verbosity": "medium",
 }
+
+
 _DECODER = json.Decoder(_Body)
 
 
-def read(data: bytes) -> Asked:
-    body = reading.decoded(_DECODER, data)
-    reading.only_defaults(body, _DEFAULTS)
+def read_completion(data: bytes) -> ClientRequest:
+    body = decoded(_DECODER, data)
+    only_defaults(body, _DEFAULTS)
     tools = [tool.function for tool in body.tools or ()]
     if tools:
-        reading.only_defaults(body, {"parallel_tool_calls": True})
+        only_defaults(body, {"parallel_tool_calls": True})
     choice = body.tool_choice
     mode, name = (None, choice.function.name) if isinstance(choice, _Tool) else (choice, None)
     request = Request(
-        tuple(map(_message, body.messages)),
+        tuple(map(_message_from, body.messages)),
         temperature=body.temperature,
         top_p=body.top_p,
         top_k=body.top_k,
@@ -156,11 +173,11 @@ def read(data: bytes) -> Asked:
         reasoning_budget=body.reasoning_effort,
         schema=_schema(body.response_format),
         tools=tuple(map(_tool, tools)),
-        tool_choice=reading.tool_choice_among([tool.name for tool in tools], mode, name),
+        tool_choice=tool_choice_among([tool.name for tool in tools], mode, name),
     )
     include_usage = bool(body.stream_options and body.stream_options.include_usage)
     strict = tuple(tool.name for tool in tools if tool.strict)
-    return Asked(request, body.model, bool(body.stream), include_usage, strict)
+    return ClientRequest(request, body.model, bool(body.stream), include_usage, strict)
 
 
 def _tool(tool: _Function) -> ToolSpec:
@@ -178,7 +195,7 @@ def _schema(wanted: _Format | None) -> dict[str, Any] | None:
     return {"type": "object"} if wanted.type == "json_object" else None
 
 
-def _message(given: _Message) -> Message:
+def _message_from(given: _Message) -> Message:
     role, content = given.role, given.content or given.refusal or ""
     images: tuple[Image, ...] = ()
     if not isinstance(content, str):
@@ -191,7 +208,7 @@ def _message(given: _Message) -> Message:
     if (role == "tool") != (given.tool_call_id is not None):
         refuse("tool_call_id", "a tool's message needs one, and no other takes one")
     if role == "assistant":
-        calls = tuple(map(_call, given.tool_calls or ()))
+        calls = tuple(map(_tool_call_from, given.tool_calls or ()))
         return Message(role, content, tool_calls=calls, thoughts=_thoughts(given))
     if given.tool_calls or given.reasoning_content:
         refuse("tool_calls" if given.tool_calls else "reasoning_content", "it is for an assistant's message")
@@ -206,14 +223,107 @@ def _thoughts(given: _Message) -> tuple[Thought, ...]:
     return (Thought(given.reasoning_content),) if given.reasoning_content else ()
 
 
-def _call(call: _Call) -> ToolCall:
+def _tool_call_from(call: _Call) -> ToolCall:
     signature = unpacked(call.extra_content.forge, "extra_content") if call.extra_content else None
     return ToolCall(call.id, call.function.name, call.function.arguments, signature)
 
 
 def _image(given: _ImageUrl) -> Image:
-    reading.only_defaults(given, {"detail": "auto"})
+    only_defaults(given, {"detail": "auto"})
     head, _, encoded = given.url.partition(",")
     if not (head.startswith("data:") and head.endswith(";base64")):
         refuse("image_url", "give a base64 data URL; forge opens no address or file for a client")
-    return reading.image_from(encoded, "image_url")
+    return image_from(encoded, "image_url")
+
+
+class CompletionWriter:
+    def __init__(self, asked: ClientRequest) -> None:
+        self._include_usage = asked.include_usage
+        self._head = b""
+        """What every chunk starts with."""
+        self._calls: dict[int, int] = {}
+        """Each tool call's number, by its block."""
+
+    def whole(self, reply: Reply, speed: float) -> dict[str, Any]:
+        content = reply.text or (None if reply.tool_calls else "")
+        message: dict[str, Any] = {"role": "assistant", "content": content}
+        if reply.thoughts:
+            message |= {"reasoning_content": reply.reasoning, **_signed_thoughts(reply)}
+        if reply.tool_calls:
+            message["tool_calls"] = [
+                _call(call.id, call.name, call.arguments) | _signed_call(call.signature)
+                for call in reply.tool_calls
+            ]
+        choice = {"index": 0, "message": message, "finish_reason": _REASONS[reply.finish_reason]}
+        usage = _usage(reply.usage, speed)
+        return {**_envelope("chat.completion", reply.model), "choices": [choice], "usage": usage}
+
+    def start(self, model: str) -> bytes:
+        self._head = b'data: %b,"choices":' % json.encode(_envelope("chat.completion.chunk", model))[:-1]
+        return self._chunk({"role": "assistant", "content": ""})
+
+    def events(self, events: list[StreamEvent]) -> bytes:
+        return b"".join([self._chunk(delta) for event in events if (delta := self._delta(event))])
+
+    def end(self, reply: Reply, speed: float) -> bytes:
+        chunks = self._chunk(_signed_thoughts(reply), json.encode(_REASONS[reply.finish_reason]))
+        if self._include_usage:
+            chunks += b'%b[],"usage":%b}\n\n' % (self._head, json.encode(_usage(reply.usage, speed)))
+        return chunks + b"data: [DONE]\n\n"
+
+    def failure(self, body: dict[str, Any]) -> bytes:
+        return b"data: %b\n\n" % json.encode(body)
+
+    def _delta(self, event: StreamEvent) -> dict[str, Any] | None:
+        match event:
+            case TextDelta():
+                return {"content": event.text}
+            case ReasoningDelta():
+                return {"reasoning_content": event.text}
+            case BlockStart(kind="tool-call"):
+                self._calls[event.index] = len(self._calls)
+                call = _call(event.id, event.name, "")
+            case ToolCallDelta():
+                call = {"function": {"arguments": event.text}}
+            case BlockEnd() if event.signature is not None and event.index in self._calls:
+                call = {"function": {"arguments": ""}, **_signed_call(event.signature)}
+            case _:
+                return None
+        return {"tool_calls": [{"index": self._calls[event.index], **call}]}
+
+    def _chunk(self, delta: dict[str, Any], reason: bytes = b"null") -> bytes:
+        return b'%b[{"index":0,"delta":%b,"finish_reason":%b}]}\n\n' % (
+            self._head,
+            json.encode(delta),
+            reason,
+        )
+
+
+def _envelope(kind: str, model: str) -> dict[str, Any]:
+    return {"id": f"chatcmpl-{token_hex(12)}", "object": kind, "created": int(time.time()), "model": model}
+
+
+def _call(id: str, name: str, arguments: str) -> dict[str, Any]:
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _signed_call(signature: Any) -> dict[str, Any]:
+    return {} if signature is None else {"extra_content": {"forge": packed(signature)}}
+
+
+def _signed_thoughts(reply: Reply) -> dict[str, Any]:
+    """A signature holds for one block's exact text, so the blocks travel with it."""
+    is_signed = any(thought.signature is not None for thought in reply.thoughts)
+    return {"reasoning_signature": packed(reply.thoughts)} if is_signed else {}
+
+
+def _usage(usage: Usage | None, speed: float) -> dict[str, Any] | None:
+    if usage is None:
+        return None
+    return {
+        "prompt_tokens": usage.input_tokens,
+        "completion_tokens": usage.output_tokens,
+        "total_tokens": usage.input_tokens + usage.output_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "tokens_per_second": speed,
+    }

@@ -9,7 +9,7 @@ from forge.call.verify import fault_in
 from forge.core import limits
 from forge.core.chat import Reply
 from forge.core.errors import CallError, ErrorCode
-from forge.serve.gateway.reading import Asked, refuse
+from forge.serve.gateway.protocol import ClientRequest, refuse
 from forge.steps.answers import AnswerSchema, Miss
 
 Compile = Callable[[bytes], AnswerSchema]
@@ -19,10 +19,10 @@ def compiled(schema: bytes) -> AnswerSchema:
     return AnswerSchema(json.decode(schema))
 
 
-class Promises:
+class ReplyChecks:
     """Refuses a schema that cannot be checked before any model is called."""
 
-    def __init__(self, asked: Asked, compile: Compile) -> None:
+    def __init__(self, asked: ClientRequest, compile: Compile) -> None:
         request = asked.request
         self._choice = request.tool_choice
         self._schema = None if request.schema is None else _usable(request.schema, "schema", compile)
@@ -32,7 +32,7 @@ class Promises:
             if tool.name in asked.strict_tools
         }
 
-    def kept_text(self, reply: Reply) -> str:
+    def checked_text(self, reply: Reply) -> str:
         """The text to hand over. Raises CallError for a fault that the finish reason does not show."""
         if reply.finish_reason in ("length", "refusal"):
             return reply.text
