@@ -2,19 +2,12 @@
 
 import click
 
-from forge.commands.chat import chat
-from forge.commands.diff import diff
-from forge.commands.doctor import doctor
 from forge.commands.frame import Commands
-from forge.commands.init import init
-from forge.commands.merge import merge
 from forge.commands.models import models
-from forge.commands.plan import plan
-from forge.commands.plugins import plugins
-from forge.commands.run import run
-from forge.commands.serve import serve
-from forge.commands.store import store
-from forge.commands.validate import validate
+from forge.commands.plan import plan, store, validate
+from forge.commands.run import diff, merge, run
+from forge.commands.serve import chat, serve
+from forge.commands.setup import doctor, init, plugins
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})

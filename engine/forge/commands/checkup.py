@@ -54,9 +54,9 @@ async def _examine(endpoint: Endpoint, service: ModelService) -> Finding:
         server = await service.stages.discovery.discover(endpoint)
         if server.models is None:
             model = endpoint.model or next(iter(endpoint.models or ()), "")
-            return await _knock(Target(endpoint, model, ModelSettings(), server, None), service)
+            return await _probe_chat_route(Target(endpoint, model, ModelSettings(), server, None), service)
     except CallError as error:
-        return _unwell(endpoint, error)
+        return _failing(endpoint, error)
     return Finding(endpoint, "up", server)
 
 
@@ -73,7 +73,7 @@ def _embedded(endpoint: Endpoint, spec: RuntimeSpec) -> Finding:
     return Finding(endpoint, "not downloaded", server, fixes=[fix])
 
 
-async def _knock(target: Target, service: ModelService) -> Finding:
+async def _probe_chat_route(target: Target, service: ModelService) -> Finding:
     """Tells a gateway with no listing from a wrong URL, by how its chat route refuses an empty body."""
     endpoint, dialect = target.endpoint, service.stages.dialect(target.api)
     route = dialect.build(Request((Message("user", "?"),)), target)
@@ -92,7 +92,7 @@ async def _knock(target: Target, service: ModelService) -> Finding:
     raise dialect.classify(replace(response, body=body), target)
 
 
-def _unwell(endpoint: Endpoint, error: CallError) -> Finding:
+def _failing(endpoint: Endpoint, error: CallError) -> Finding:
     if error.code is ErrorCode.AUTH and (endpoint.api_key or endpoint.headers):
         health, advice = "key refused", "Check that the key is current and is for this server."
     elif error.code is ErrorCode.AUTH:

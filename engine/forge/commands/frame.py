@@ -28,9 +28,9 @@ class Commands(click.Group):
         def stop(number: int) -> None:
             raise KeyboardInterrupt if number == signal.SIGINT else Terminated
 
-        from forge.commands.logs import complain, logging_to_stderr, logs_as_json
+        from forge.commands.logs import log_error, logging_to_stderr, logs_as_json
 
-        _speak_unicode()
+        _use_utf8()
         # Read ahead of the subcommand's parser, whose own errors must come in this format too.
         as_json = "--log-format=json" in ctx.args or ("--log-format", "json") in pairwise(ctx.args)
         args = list(ctx.args)
@@ -40,7 +40,7 @@ class Commands(click.Group):
                 return super().invoke(ctx)
         except UsageError as error:
             for problem in error.problems:
-                complain(f"error: {problem}", 2, file=problem.file, line=problem.line, hint=problem.hint)
+                log_error(f"error: {problem}", 2, file=problem.file, line=problem.line, hint=problem.hint)
             raise click.exceptions.Exit(2) from None
         except (SetupError, CallError) as error:
             code, message = 3 if isinstance(error, CallError) else 70, f"error: {error}"
@@ -58,7 +58,7 @@ class Commands(click.Group):
 
             cause = f"{type(error).__name__}: {error}"
             code, message = 70, f"{traceback.format_exc()}error: forge or a plugin crashed: {cause}"
-        complain(message, code)
+        log_error(message, code)
         raise click.exceptions.Exit(code)
 
 
@@ -72,7 +72,7 @@ def _withdraw_verdicts(args: list[str]) -> None:
             mark_red(Path("forge"), {option.removeprefix("--"): Path(value)})
 
 
-def _speak_unicode() -> None:
+def _use_utf8() -> None:
     """Windows gives pipes and files a code page, which would misread some text and refuse the rest."""
     for stream in (sys.stdin, sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper) and stream.encoding != "utf-8":
@@ -94,6 +94,12 @@ def on_signals(handle: Callable[[int], object]) -> Iterator[None]:
             signal.signal(number, handler)
 
 
+def aligned(rows: list[list[str]]) -> list[str]:
+    """A table's lines."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, cells, widths, strict=True)).rstrip() for cells in rows]
+
+
 def _pairs(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
     if bad := [each for each in given if "=" not in each]:
         raise click.BadParameter(f"{bad[0]!r} is not NAME=VALUE")
@@ -113,6 +119,8 @@ def export_dotenv(ctx: click.Context, param: click.Parameter | None, pipeline: P
 
 
 registry_option = click.option("--registry", type=FILE, help="A priority registry, in place of endpoints.")
+
+
 log_option = click.option(
     "--log-format",
     type=click.Choice(["text", "json"]),
@@ -120,22 +128,6 @@ log_option = click.option(
     expose_value=False,
     help="How standard error is written.",
 )
-
-
-RESULT_FILES = ("output", "junit", "summary", "report", "baseline")
-
-
-def result_options[T: Callable[..., Any]](command: T) -> T:
-    """Where the rows and the verdicts go."""
-    for option in (
-        click.option("--report", type=FILE, help="Write a report as one HTML file."),
-        click.option("--summary", type=FILE, help="Write the figures as JSON."),
-        click.option("--junit", type=FILE, help="Write the gates as JUnit XML."),
-        click.option("--baseline", type=FILE, help="An earlier JSONL output; fail a check whose rate fell."),
-        click.option("-o", "--output", type=FILE, help="Where rows go, by extension; - is standard output."),
-    ):
-        command = option(command)
-    return command
 
 
 def job_options[T: Callable[..., Any]](command: T) -> T:

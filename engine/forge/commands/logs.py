@@ -79,7 +79,7 @@ def logs_as_json() -> bool:
     return any(isinstance(each, _Stderr) and each.as_json for each in logging.getLogger().handlers)
 
 
-def complain(message: str, exit_code: int, **fields: Any) -> None:
+def log_error(message: str, exit_code: int, **fields: Any) -> None:
     log.error("%s", message, extra={"data": {"event": "error", "exit_code": exit_code, **fields}})
 
 

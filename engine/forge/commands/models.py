@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from forge.commands.frame import export_dotenv
+from forge.commands.frame import aligned, export_dotenv
 
 
 @click.group()
@@ -17,9 +17,7 @@ def models(ctx: click.Context) -> None:
 def _table(*rows: tuple[str, ...]) -> None:
     # A file's or a repository's name must not steer the terminal.
     cells = [["".join(c if c.isprintable() else "?" for c in cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        click.echo("  ".join(map(str.ljust, row, widths, strict=True)).rstrip())
+    click.echo("\n".join(aligned(cells)))
 
 
 @models.command("list")

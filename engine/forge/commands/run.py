@@ -1,29 +1,47 @@
-"""`forge run`."""
+"""`forge run`, `forge merge` and `forge diff`: the commands that end in a verdict."""
 
 import gc
+import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
-from forge.commands.frame import FILE, RESULT_FILES, job_options, on_signals, result_options
-from forge.commands.printing import conclude, row_printer
+from forge.commands.frame import FILE, job_options, on_signals
 from forge.commands.streams import Streams, spool_streams
 from forge.core.loop import run_loop
 
 if TYPE_CHECKING:
-    from forge.core.summary import Summary
+    from forge.core.formats import Row
+    from forge.core.summary import Comparison, Flip, Summary
     from forge.runs.execution import Execution
     from forge.runs.scheduler import Scheduler
     from forge.runs.shards import Shard
 
 
+_RESULT_FILES = ("output", "junit", "summary", "report", "baseline")
+
+
+def _result_options[T: Callable[..., Any]](command: T) -> T:
+    """Where the rows and the verdicts go."""
+    for option in (
+        click.option("--report", type=FILE, help="Write a report as one HTML file."),
+        click.option("--summary", type=FILE, help="Write the figures as JSON."),
+        click.option("--junit", type=FILE, help="Write the gates as JUnit XML."),
+        click.option("--baseline", type=FILE, help="An earlier JSONL output; fail a check whose rate fell."),
+        click.option("-o", "--output", type=FILE, help="Where rows go, by extension; - is standard output."),
+    ):
+        command = option(command)
+    return command
+
+
 @click.command()
 @job_options
-@result_options
+@_result_options
 @click.option("--fresh", is_flag=True, help="Ask everything again, whatever is stored.")
 @click.option("--batch", is_flag=True, help="Use batch APIs: half the price, and up to a day for each step.")
 @click.option("--shard", metavar="I/N", help="Run share I of N of the rows, for `forge merge` to join.")
@@ -35,7 +53,7 @@ def run(fresh: bool, batch: bool, ray: str | None, metrics_port: int | None, **o
     """Run a pipeline over its rows."""
     if ray is not None and batch:
         raise click.UsageError("--batch leaves the work to the provider, so it cannot go with --ray.")
-    files = {name: options.pop(name) for name in (*RESULT_FILES, "metrics_file")}
+    files = {name: options.pop(name) for name in (*_RESULT_FILES, "metrics_file")}
     streams = spool_streams()
     stdout = streams.stdout
     # What a plugin or a python step prints must not land among the rows.
@@ -52,7 +70,7 @@ def run(fresh: bool, batch: bool, ray: str | None, metrics_port: int | None, **o
             echo = (
                 None
                 if to.output
-                else UnfitRows(job, to).before(row_printer(stdout, is_sealed=bool(job.share)))
+                else UnfitRows(job, to).before(_row_printer(stdout, is_sealed=bool(job.share)))
             )
             execution = Execution(
                 job, to, fresh=fresh, batch=batch, metrics_port=metrics_port, echo=echo, scheduler=scheduler
@@ -61,7 +79,7 @@ def run(fresh: bool, batch: bool, ray: str | None, metrics_port: int | None, **o
                 _watched(execution, streams, rows_go_to_terminal=not to.output and stdout.isatty())
             )
             streams.finish_rows()
-    conclude(summary)
+    _conclude(summary)
 
 
 def _scheduler(ray: str | None) -> AbstractContextManager[Scheduler]:
@@ -117,3 +135,80 @@ def _rare_collections() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*before)
+
+
+@click.command()
+@job_options
+@click.argument("shards", metavar="FILES...", nargs=-1, required=True, type=FILE)
+@_result_options
+def merge(shards: tuple[Path, ...], **options: Any) -> None:
+    """Join the files of `run --shard`, and apply the gates."""
+    files = {name: options.pop(name) for name in _RESULT_FILES}
+    streams = spool_streams()
+    with redirect_stdout(sys.stderr):
+        from forge.runs.job import JobOptions
+        from forge.runs.merge import merge_shards
+        from forge.runs.outputs import Destinations, open_job_for
+
+        with open_job_for(Destinations(**files), JobOptions(**options, offline=True)) as (job, to):
+            summary = merge_shards(job, list(shards), to, None if to.output else _row_printer(streams.stdout))
+            streams.finish_rows()
+    _conclude(summary)
+
+
+def _row_printer(stdout: TextIO, *, is_sealed: bool = False) -> Callable[[bytes], object]:
+    """A terminal and a CI runner act on what they read. A shard's seal needs the very bytes."""
+    from forge.core.text import printable_json
+
+    if stdout.isatty() or (not is_sealed and not os.environ.keys().isdisjoint(("CI", "TF_BUILD"))):
+        return lambda line: stdout.buffer.write(printable_json(line.decode()).encode())
+    return stdout.buffer.write
+
+
+def _conclude(summary: Summary) -> None:
+    from forge.commands.logs import log_summary
+    from forge.results.summaries import summary_lines
+
+    log_summary(summary_lines(summary), summary)
+    if page := os.environ.get("GITHUB_STEP_SUMMARY"):
+        _append_markdown(summary, Path(page))
+    raise click.exceptions.Exit(summary.exit_code)
+
+
+def _append_markdown(summary: Summary, page: Path) -> None:
+    from forge.commands.logs import log
+    from forge.results.summaries import markdown_of
+
+    try:
+        with page.open("a", encoding="utf-8", errors="replace") as file:
+            file.write(markdown_of(summary))
+    except OSError as error:
+        # Nobody asked for it, and a container may inherit the variable without the file.
+        log.warning("cannot add to GITHUB_STEP_SUMMARY, %s: %s", page, error.strerror)
+
+
+@click.command()
+@click.argument("old", type=FILE)
+@click.argument("new", type=FILE)
+@click.option("--key", "keys", multiple=True, metavar="COLUMN", help="Match rows on this; may be repeated.")
+@click.option("--max-drop", type=click.FloatRange(0, 1), default=0, help="How far a check's rate may fall.")
+def diff(old: Path, new: Path, keys: tuple[str, ...], max_drop: float) -> None:
+    """Compare the checks in two runs' JSONL output."""
+    from forge.core.text import one_line
+    from forge.results.gates import baseline_gate
+    from forge.results.text import flip_of, in_combination, overlap_of
+    from forge.runs import baseline
+
+    def show(row: Row, check: str, _: Comparison, flip: Flip) -> None:
+        click.echo(flip_of(flip, f" {one_line(check)}{in_combination(row['_forge']['matrix'])}"))
+
+    spool_streams()
+    overlap, comparisons = baseline.diff(old, new, list(keys), max_drop, show)
+    click.echo(overlap_of(overlap))
+    held = True
+    for matrix, by_check in comparisons:
+        for name, comparison in by_check.items():
+            gate = baseline_gate(name, comparison)
+            click.echo(f"{gate.verdict} {gate.name}{in_combination(matrix)}: {gate.figures}")
+            held &= gate.held
+    raise click.exceptions.Exit(0 if held else 1)
