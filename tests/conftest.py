@@ -10,6 +10,9 @@ import time
 
 import pytest
 from filelock import FileLock
+from msgspec.structs import replace
+
+from forge.call.service import ModelService
 
 pytest_plugins = ["forge.testing.fixtures", "runtime_fakes"]
 
@@ -28,6 +31,14 @@ def _real_tests_take_turns(request, tmp_path_factory):
         lock = FileLock(tmp_path_factory.getbasetemp().parent / "real.lock")
         lock.acquire()
         request.addfinalizer(lock.release)
+
+
+@pytest.fixture
+def timings(monkeypatch):
+    """Change the waits of the calls that this process makes. The keywords are the fields of `Timings`."""
+    return lambda **seconds: monkeypatch.setattr(
+        ModelService, "timings", replace(ModelService.timings, **seconds)
+    )
 
 
 @pytest.fixture

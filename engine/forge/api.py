@@ -16,9 +16,9 @@ from typing import Any, Self, TypedDict, Unpack
 
 from msgspec import ValidationError, convert
 
+from forge.call.answers import fault_in
 from forge.call.scope import CallScope
 from forge.call.service import ModelService
-from forge.call.verify import fault_in
 from forge.core.chat import Effort, Message, Reply, Request, ToolSpec
 from forge.core.errors import Problem, UsageError, suggest
 from forge.core.events import Finish, StreamEvent, UsageReport

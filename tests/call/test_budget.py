@@ -7,8 +7,6 @@ from fractions import Fraction
 import pytest
 
 import forge
-from forge.call import breakers as breaker
-from forge.call import routing as journey
 from forge.testing import Answer, Cut, Failure, Usage
 
 JOB = """
@@ -82,9 +80,8 @@ def test_cached_tokens_cost_their_own_price(pipeline, fake_server, kind, usd):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_the_budget_is_never_passed_whatever_the_server_does(run, fake_server, monkeypatch, seed):
-    monkeypatch.setattr(journey, "_FIRST_BACKOFF", 0.001)
-    monkeypatch.setattr(breaker, "_FIRST_REST", 0.001)
+def test_the_budget_is_never_passed_whatever_the_server_does(run, fake_server, timings, seed):
+    timings(first_backoff=0.001, first_rest=0.001)
     chance, billed = random.Random(seed), Counter()
     name, top = [("calls", 40), ("tokens", 2500), ("usd", 4)][seed % 3]
     top = chance.randint(top // 4, top)

@@ -7,23 +7,21 @@ from collections import Counter
 
 import pytest
 from failover_fakes import (
+    SHORT_WAITS,
     chain,
     down_for,
     endpoints_of,
     error_of,
     fails_on,
-    shorten_waits,
     statuses,
 )
 
-from forge.call import breakers as breaker
-from forge.call import service as health
 from forge.testing import Answer, Cut, Failure, KeepAlive, Silence, Stall, StreamError
 
 
 @pytest.fixture(autouse=True)
-def short_waits(monkeypatch):
-    shorten_waits(monkeypatch)
+def short_waits(timings):
+    timings(**SHORT_WAITS)
 
 
 def test_a_lasting_429_costs_each_endpoint_its_retries_and_no_more(run, fake_server):
@@ -87,8 +85,8 @@ def test_work_leaves_a_stopped_primary_and_returns(spawn_forge, pipeline, fake_s
     assert "is serving again" in stderr
 
 
-def test_few_calls_are_wasted_on_a_failing_primary(run, fake_server, monkeypatch):
-    monkeypatch.setattr(breaker, "_FIRST_REST", 60)
+def test_few_calls_are_wasted_on_a_failing_primary(run, fake_server, timings):
+    timings(first_rest=60)
     primary = fake_server(lambda call: "ok" if call.number <= 40 else Failure(502))
     result = run(chain(primary, fake_server(), rows=200, max_concurrent=4))
     assert Counter(endpoints_of(result)) == {"primary": 40, "backup": 160}
@@ -138,8 +136,8 @@ def test_after_max_outage_rows_stay_pending_and_a_rerun_finishes_them(run, fake_
     assert (run(text).exit_code, len(server.calls)) == (0, 25)
 
 
-def test_a_server_that_comes_back_without_the_model_stops_the_run(run, fake_server, monkeypatch):
-    monkeypatch.setattr(health, "PROBE_SECONDS", 0.05)
+def test_a_server_that_comes_back_without_the_model_stops_the_run(run, fake_server, timings):
+    timings(between_health_probes=0.05)
 
     def script(call):
         server.routes = {"GET /v1/models": {"data": [{"id": "other", "owned_by": "vllm"}]}}

@@ -8,21 +8,19 @@ from call_scopes import calls_of
 from failover_fakes import (
     HELLO,
     PAGE,
+    SHORT_WAITS,
     chain,
-    shorten_waits,
     until,
 )
 from msgspec.structs import replace
 
 from forge import CallError, Route, TextDelta
-from forge.call import breakers as breaker
-from forge.call import service as health
 from forge.testing import Answer, Cut, Failure, Raw, Stall, StreamError
 
 
 @pytest.fixture(autouse=True)
-def short_waits(monkeypatch):
-    shorten_waits(monkeypatch)
+def short_waits(timings):
+    timings(**SHORT_WAITS)
 
 
 @pytest.fixture
@@ -70,8 +68,8 @@ def test_a_relay_fails_over_only_until_content_is_out(governed, fake_server):
     assert ("".join(whole), "".join(cut), len(backup.calls)) == ("Hello world", "Hello wo", 1)
 
 
-def test_relays_that_break_midway_open_the_breaker(governed, fake_server, monkeypatch):
-    monkeypatch.setattr(breaker, "_FIRST_REST", 20)
+def test_relays_that_break_midway_open_the_breaker(governed, fake_server, timings):
+    timings(first_rest=20)
 
     async def scenario(scope):
         for _ in range(3):
@@ -117,10 +115,9 @@ def test_a_settings_swap_keeps_the_limiters(governed, fake_server):
 
 
 @pytest.fixture
-def probed(monkeypatch, caplog):
+def probed(timings, caplog):
     """Frequent health probes, and rests too long to end by themselves. Gives the log."""
-    monkeypatch.setattr(health, "PROBE_SECONDS", 0.02)
-    monkeypatch.setattr(breaker, "_FIRST_REST", 60)
+    timings(between_health_probes=0.02, first_rest=60)
     caplog.set_level(logging.INFO, "forge")
     return caplog
 
@@ -132,11 +129,11 @@ def test_the_health_probe_logs_changes_and_feeds_the_breaker(governed, fake_serv
     async def scenario(scope):
         replies = [await scope.live(HELLO, Route())]
         primary.routes = {"GET /v1/models": listing}
-        await until(lambda: scope.service.health.faults)
+        await until(lambda: scope.service.status(scope.settings.endpoints[0]).failed_probe)
         replies.append(await scope.live(HELLO, Route()))
         await asyncio.sleep(0.1)
         primary.routes = {}
-        await until(lambda: not scope.service.health.faults)
+        await until(lambda: not scope.service.status(scope.settings.endpoints[0]).failed_probe)
         replies.append(await scope.live(HELLO, Route()))
         return [reply.endpoint for reply in replies]
 
@@ -150,7 +147,7 @@ def test_a_web_page_in_place_of_a_listing_is_no_proof_of_health(governed, fake_s
     async def scenario(scope):
         await scope.live(HELLO, Route())
         server.routes = {"GET /v1/models": Failure(503)}
-        await until(lambda: scope.service.health.faults)
+        await until(lambda: scope.service.status(scope.settings.endpoints[0]).failed_probe)
         server.routes, server.requests[:] = {"GET /v1/models": PAGE}, []
         await until(lambda: server.requests.count(("GET", "/v1/models")) >= 3)
 

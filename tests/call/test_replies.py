@@ -8,9 +8,7 @@ import pytest
 from call_scopes import calls_of
 
 from forge import Message, Request, Route, TextDelta
-from forge.call import routing as journey
-from forge.call.reasoning import ReasoningSplitter
-from forge.call.transcript import LeakCutter, without_leak
+from forge.call.markers import LeakCutter, ReasoningSplitter, without_leak
 from forge.testing import Answer, Failure, Raw, Usage
 
 SAY = "steps: {say: {prompt: hi}}\n"
@@ -20,8 +18,8 @@ STREAMED_OR_NOT = pytest.mark.parametrize("stream", [True, False])
 
 
 @pytest.fixture(autouse=True)
-def short_waits(monkeypatch):
-    monkeypatch.setattr(journey, "_FIRST_BACKOFF", 0.01)
+def short_waits(timings):
+    timings(first_backoff=0.01)
 
 
 @pytest.fixture

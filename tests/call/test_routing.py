@@ -6,7 +6,6 @@ from collections import Counter
 
 import pytest
 
-from forge.call import routing as journey
 from forge.testing import Answer, Failure, Raw
 
 BROKEN = Failure(500)
@@ -14,8 +13,8 @@ TOO_LONG = Failure(400, "The prompt is too long.", code="context_length_exceeded
 
 
 @pytest.fixture(autouse=True)
-def short_waits(monkeypatch):
-    monkeypatch.setattr(journey, "_FIRST_BACKOFF", 0.01)
+def short_waits(timings):
+    timings(first_backoff=0.01)
 
 
 @pytest.fixture
@@ -205,7 +204,7 @@ def test_this_machine_is_never_reached_through_a_proxy(ask, proxy, fake_server, 
 def test_no_proxy(proxy, monkeypatch, no_proxy, host, is_direct):
     from yarl import URL
 
-    from forge.call.proxies import proxy_for
+    from forge.call.http import proxy_for
 
     monkeypatch.setenv("HTTP_PROXY", proxy.url)
     monkeypatch.setenv("NO_PROXY", no_proxy)

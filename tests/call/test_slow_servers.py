@@ -8,7 +8,7 @@ from failover_fakes import chain, endpoints_of, error_of, statuses
 from semaphore_fakes import simulate
 
 from forge import CallError, Timeouts
-from forge.call.timeouts import Timers, Watchdog
+from forge.call.transport import Timers, Watchdog
 from forge.testing import Answer, Failure, KeepAlive, Silence, StreamError
 
 FULL = "Context size has been exceeded."

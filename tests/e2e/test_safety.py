@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import pytest
 
-from forge.call.echoes import StreamScrubber
+from forge.call.reader import StreamScrubber
 from forge.core.events import BlockEnd, TextDelta
 from forge.testing import Answer, Failure, Raw, StreamError, ToolCall, Usage
 

@@ -9,9 +9,14 @@ import atheris
 from harness import any_split, fuzz
 
 with atheris.instrument_imports(include=["forge"]):
-    from forge.call.reasoning import ReasoningSplitter, split_reasoning
-    from forge.call.transcript import LeakCutter
-    from forge.call.trimming import Trimmer, trimmed, without_turn_end
+    from forge.call.markers import (
+        LeakCutter,
+        ReasoningSplitter,
+        Trimmer,
+        split_reasoning,
+        trimmed,
+        without_turn_end,
+    )
 
 WORDS = ["<think>", "</think>", "<thinking>", "</thinking>", "[THINK]", "[/THINK]", "<think", "</", "["]
 WORDS += ["\n", "\r\n", " ", "\u3000", "中", "\nUser:", "\nHuman", ":"]

@@ -20,9 +20,9 @@ with atheris.instrument_imports(include=["forge", "forge_plugins"]):
     import test_dialect_replies as known
 
     from forge import CallError, Finish, Reply, TextDelta
-    from forge.call.live import LiveEvents
+    from forge.call.answers import LiveEvents
+    from forge.call.markers import split_reasoning
     from forge.call.reader import ReplyBuilder
-    from forge.call.reasoning import split_reasoning
 
 API = sys.argv.pop(1)
 TARGET = SimpleNamespace(settings=SimpleNamespace(transcript_guard=False))

@@ -4,15 +4,14 @@ import json
 
 import pytest
 
-from forge.call import routing as journey
 from forge.testing import Failure, Silence
 
 STEPS = "steps: {say: {prompt: hi}}"
 
 
 @pytest.fixture(autouse=True)
-def short_waits(monkeypatch):
-    monkeypatch.setattr(journey, "_FIRST_BACKOFF", 0.01)
+def short_waits(timings):
+    timings(first_backoff=0.01)
 
 
 def profile(server, id="main", **keys):

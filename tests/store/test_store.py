@@ -117,7 +117,9 @@ def test_only_what_failed_is_asked_again(run, fake_server, write, bad, calls):
 
 def test_repair_turns_are_replayed(run, fake_server):
     server, text = fake_server(["no", "7"]), "steps: {s: {prompt: Hi, schema: {type: integer}}}"
-    assert run(text, server).stdout == run(text, server).stdout
+    first, second = run(text, server), run(text, server)
+    assert (first.exit_code, second.exit_code, first.rows[0]["s"]) == (0, 0, 7)
+    assert first.stdout == second.stdout
     assert len(server.calls) == 2
 
 

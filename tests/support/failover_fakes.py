@@ -6,18 +6,13 @@ import time
 from collections import Counter
 
 from forge import Message, Request
-from forge.call import breakers as breaker
-from forge.call import routing as journey
 from forge.testing import Answer, Failure, Raw
 
 HELLO = Request((Message("user", "hi"),))
 PAGE = Raw("<html><title>Tunnel offline</title></html>", content_type="text/html")
 
 
-def shorten_waits(monkeypatch):
-    monkeypatch.setattr(journey, "_FIRST_BACKOFF", 0.01)
-    monkeypatch.setattr(breaker, "_FIRST_REST", 0.02)
-    monkeypatch.setattr(breaker, "_LONGEST_REST", 0.1)
+SHORT_WAITS = {"first_backoff": 0.01, "first_rest": 0.02, "longest_rest": 0.1}
 
 
 def chain(*servers, rows=1, max_outage=20, **keys):

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from forge.call.markers import guarded
 from forge.call.reader import ReplyReader
 from forge.call.routing import Backend, RetryState
-from forge.call.transcript import guarded
 from forge.call.transport import BatchGone, Call, Transport
-from forge.core.calls import Listener, RunStopped
+from forge.core.calls import Lineage, Listener, RunStopped
 from forge.core.chat import Reply, Request
 from forge.core.errors import CallError, ErrorCode
-from forge.core.events import StreamEvent
+from forge.core.events import RunEvent, StreamEvent
 from forge.core.servers import HttpRequest, Target
 from forge.core.stages import Attempt, Decision, Slot
 
@@ -38,6 +38,7 @@ class AttemptLoop:
         self._backoff = 0.0
         self._adaptations = 0
         self._attempt: Attempt | None = None
+        """The latest send, once it has ended."""
         self._was_alone = True
         """No other call to that model and endpoint was in flight during the latest send."""
         self._listener_fault: Exception | None = None
@@ -92,12 +93,17 @@ class AttemptLoop:
             if self._is_probe:
                 backend.breaker.succeeded()  # It was reached, and the rest cannot wait hours for more proof.
             return await self._use(slot, backend, self._batches)
-        slot = await self._scope.live_transport.admit(self._call, targets)
+        live = self._service.live_transport
+        self._scope.queued += 1
         try:
-            has_news = changes != self._service.breakers.changes
-            if has_news and not self._is_probe and self.retries.choose() != backends:
+            slot = await live.admit(self._call, targets)
+        finally:
+            self._scope.queued -= 1
+        try:
+            has_changed = changes != self._service.breakers.changes
+            if has_changed and not self._is_probe and self.retries.choose() != backends:
                 return None  # An endpoint went or came back while this call queued.
-            return await self._use(slot, admitted[targets.index(slot.target)], self._scope.live_transport)
+            return await self._use(slot, admitted[targets.index(slot.target)], live)
         finally:
             self._stages.release(slot, self._attempt)
 
@@ -110,6 +116,7 @@ class AttemptLoop:
         return target
 
     async def _use(self, slot: Slot, backend: Backend, transport: Transport) -> Reply | None:
+        """Loads the model, sends, stores the reply and only then reports. None if the call is to go on."""
         servers, request = self._service.servers, self._call.request
         self._check_still_wanted()
         try:
@@ -135,6 +142,8 @@ class AttemptLoop:
             self._keep(reply, backend, target)
         if self._attempt is not None:
             self._stages.metrics.attempted(self._attempt)
+            if (miss := self._call.miss) is not None and miss.emit is not None:
+                miss.emit(_event_of(self._attempt, miss.how.lineage, batched=transport is self._batches))
         if self._listener_fault is not None:
             raise self._listener_fault
         if isinstance(reply, CallError):
@@ -155,12 +164,17 @@ class AttemptLoop:
         if self._batches is not None and not is_live:
             target = self._batches.priced(target)
         reserved = await budget.reserve(request, target) if budget else None
+        try:
+            self._check_still_wanted()
+        except CallError:
+            if budget and reserved:
+                budget.refund(reserved)
+            raise
         scope.in_flight += is_live
         breaker.in_flight += 1
         breaker.sent += 1
-        number, began_alone, clock = breaker.sent, breaker.in_flight == 1, breaker.timers.loop.time
+        number, began_alone, clock = breaker.sent, breaker.in_flight == 1, asyncio.get_running_loop().time
         try:
-            self._check_still_wanted()
             target = self.retries.with_timeouts(backend, target)
             dialect, settings = self._stages.dialect(target.api), self._call.route.settings
             reader = ReplyReader(dialect, target, settings, self._listener(target))
@@ -214,6 +228,7 @@ class AttemptLoop:
             self._stages.metrics.fell_back(*fallback)
 
     def _has_adapted(self, error: CallError, sent: HttpRequest, request: Request, target: Target) -> bool:
+        """The dialect has learnt from a refusal, and will now send something else."""
         if error.code is not ErrorCode.INVALID_REQUEST or self._adaptations >= _MOST_ADAPTATIONS:
             return False
         self._adaptations += 1
@@ -250,3 +265,21 @@ class AttemptLoop:
             lineage = self._call.miss.how.lineage
             if cause := self._scope.given_up.get((lineage.step, lineage.combination)):
                 raise copy(cause)
+
+
+def _event_of(attempt: Attempt, lineage: Lineage, *, batched: bool) -> RunEvent:
+    """It names the endpoint and leaves out the target, which holds the keys."""
+    error = attempt.error
+    data = {
+        "model": attempt.target.model,
+        "endpoint": attempt.target.endpoint.id,
+        "combination": lineage.combination,
+        "branch": lineage.branch,
+        "batched": batched,
+        "seconds": attempt.seconds,
+        "first_token_seconds": attempt.first_token_seconds,
+        "usage": attempt.usage,
+        "cost": attempt.cost,
+        "error": error and {"code": error.code.value, "message": error.message},
+    }
+    return RunEvent("attempt-completed", data, lineage.row, lineage.step)

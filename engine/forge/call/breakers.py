@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import random
-from functools import cached_property
+from typing import Literal
 
-from forge.call.timeouts import Timers
+from msgspec import Struct
+
 from forge.core.errors import CallError, ErrorCode
 from forge.core.settings import Endpoint
 
@@ -13,9 +14,30 @@ log = logging.getLogger("forge")
 
 _FAILURES_TO_OPEN = 3
 _FAILURES_THAT_PROVE_AN_OUTAGE = 10
-_FIRST_REST, _LONGEST_REST, _REST_WHEN_OUT = 0.5, 5.0, 60.0
 _OVERLOADED = (502, 503, 529)
 _LONGEST_RETRY_AFTER = 60
+
+
+class Timings(Struct, frozen=True):
+    """How long forge waits after failures, in seconds. Each wait doubles from the first to the longest."""
+
+    first_backoff: float = 0.5
+    """Before a call's retry."""
+    longest_backoff: float = 8
+    first_rest: float = 0.5
+    """Before an open breaker lets one call probe."""
+    longest_rest: float = 5
+    rest_when_out: float = 60
+    between_health_probes: float = 15
+
+
+class BreakerStatus(Struct, frozen=True):
+    state: Literal["closed", "open", "half-open", "out"] = "closed"
+    cause: CallError | None = None
+    """What last opened it, even if it has closed since."""
+    in_outage: bool = False
+    in_flight: int = 0
+    served: int = 0
 
 
 def is_unavailable(error: CallError) -> bool:
@@ -36,7 +58,7 @@ class Breaker:
         self._all = all_breakers
         self._failures = 0
         self._failed_rows: set[int | None] = set()
-        self._rest = _FIRST_REST
+        self._rest = all_breakers.timings.first_rest
         self._timer: asyncio.TimerHandle | None = None
         self.sent = 0
         self.served = 0
@@ -48,9 +70,11 @@ class Breaker:
         """Its fault will not pass by itself: no credit, or no such model."""
         self.probe_is_due = False
 
-    @cached_property
-    def timers(self) -> Timers:
-        return Timers()
+    def status(self) -> BreakerStatus:
+        rest = self.cause, self.in_outage, self.in_flight, self.served
+        if self.opened_at is None:
+            return BreakerStatus("closed", *rest)
+        return BreakerStatus("out" if self.is_out else "half-open" if self.probe_is_due else "open", *rest)
 
     @property
     def in_outage(self) -> bool:
@@ -71,7 +95,8 @@ class Breaker:
             self._failed_rows.clear()
         if self.opened_at is not None:
             log.info("%s is serving again", self.name)
-            self.opened_at, self.is_out, self.probe_is_due, self._rest = None, False, False, _FIRST_REST
+            self.opened_at, self.is_out, self.probe_is_due = None, False, False
+            self._rest = self._all.timings.first_rest
             self._stop_resting()
             self._all.announce()
 
@@ -89,8 +114,8 @@ class Breaker:
         elif self._timer is not None and out == self.is_out and not asks_for_long_rest(error):
             return  # A call that was already in flight; the rest goes on.
         self.cause, self.is_out, self.probe_is_due = error, out, False
-        rest = _REST_WHEN_OUT if out else max(self._rest, error.retry_after or 0)
-        self._rest = min(self._rest * 2, _LONGEST_REST)
+        rest = self._all.timings.rest_when_out if out else max(self._rest, error.retry_after or 0)
+        self._rest = min(self._rest * 2, self._all.timings.longest_rest)
         self._stop_resting()
         self._timer = asyncio.get_running_loop().call_later(rest, self.invite_probe)
         self._all.announce()
@@ -115,7 +140,8 @@ class Breaker:
 class Breakers:
     """Every breaker. It outlives a change of settings."""
 
-    def __init__(self) -> None:
+    def __init__(self, timings: Timings) -> None:
+        self.timings = timings
         self._breakers: dict[tuple[str, str], dict[str, Breaker]] = {}
         self._waiters: list[asyncio.Future[None]] = []
         self.changes = 0

@@ -41,7 +41,7 @@ class Budget:
         try:
             return await self._reserve(request, target)
         except BaseException:
-            self._outer._close(reserved, dict.fromkeys(reserved, 0))
+            self._outer.refund(reserved)
             raise
 
     def _check_bounded(self, request: Request, target: Target) -> None:
@@ -75,6 +75,10 @@ class Budget:
         for name in self._committed:
             self._committed[name] += wanted[name]
         return wanted
+
+    def refund(self, reserved: Amounts) -> None:
+        """Nothing was sent."""
+        self._close(reserved, dict.fromkeys(reserved, 0))
 
     def settle(self, reserved: Amounts, attempt: Attempt | None) -> None:
         """With no usage to go by, a send that the server may have worked on costs what was reserved."""

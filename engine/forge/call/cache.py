@@ -98,6 +98,8 @@ class ReplyCache:
         """For each reply's id, a few bits of the lineage that took it in this run."""
         self._pools: dict[tuple[bytes, ResolvedRoute | None], deque[_Unclaimed]] = {}
         self._sources: dict[tuple[object, ...], bool | None] = {}
+        """What `_is_same_model` gave for each set of arguments."""
+        self._warned: set[tuple[str, str | None]] = set()
 
     async def find(self, lookup: Lookup, *, fresh: bool) -> StoredReply | None:
         """With `fresh`, only a reply from this run will do."""
@@ -117,15 +119,8 @@ class ReplyCache:
                 lookup.outdated = lookup.outdated or stored
         if lookup.lineage is None or not self._has_earlier:
             return None
-        if self._has_version_1:
-            for _, stored in store.claimed(old_key := lookup.own_key(), b""):
-                is_usable = await self._is_usable(stored, lookup.route)
-                if is_usable is not None:
-                    store.drop_claim(old_key, b"", stored)
-                    store.put(lookup.claim(), stored)
-                    if is_usable and not fresh and self._take(stored, lookup):
-                        return stored
-                    lookup.outdated = lookup.outdated or stored
+        if self._has_version_1 and (old := await self._from_version_1(lookup, fresh=fresh)):
+            return old
         return None if fresh or lookup.outdated else await self._adopt(lookup, lookup.lineage.position)
 
     def keep(
@@ -134,7 +129,7 @@ class ReplyCache:
         """`by` is who answered; nobody, for a tool's result."""
         source: tuple[str, str, str, str | None, str] = TOOL, TOOL, "", None, ""
         if by is not None and (route := lookup.route) is not None:
-            server = server_of(by.endpoint, route.settings)
+            server = _server_of(by.endpoint, route.settings)
             source = by.model, route.first_model, route.revisions[by.model], weights, server
         store, old = self.store, lookup.outdated
         self.forget(lookup)
@@ -147,7 +142,19 @@ class ReplyCache:
             self.store.drop_reply(lookup.key, lookup.name, lookup.outdated)
         lookup.outdated = None
 
+    async def _from_version_1(self, lookup: Lookup, *, fresh: bool) -> StoredReply | None:
+        """Moves the call's replies from their old key to its claim."""
+        for _, stored in self.store.claimed(old_key := lookup.own_key(), b""):
+            if (is_usable := await self._is_usable(stored, lookup.route)) is not None:
+                self.store.drop_claim(old_key, b"", stored)
+                self.store.put(lookup.claim(), stored)
+                if is_usable and not fresh and self._take(stored, lookup):
+                    return stored
+                lookup.outdated = lookup.outdated or stored
+        return None
+
     async def _adopt(self, lookup: Lookup, position: int) -> StoredReply | None:
+        """Claims a reply that another lineage had, and that no call of this job is sure to come for."""
         pool = self._unclaimed(lookup)
         while pool:
             # In order, so that renaming moves no answer. An owner yet to come is the last to lose one.
@@ -180,6 +187,7 @@ class ReplyCache:
         return pool
 
     def _is_free(self, reply_id: int, lookup: Lookup) -> bool:
+        """No other lineage has taken it in this run."""
         return self._takers[reply_id // _PAGE][reply_id % _PAGE] in (0, _short(lookup.name))
 
     def _take(self, stored: StoredReply, lookup: Lookup) -> bool:
@@ -224,7 +232,7 @@ class ReplyCache:
         if route is not None and isinstance(decoded, Reply):
             endpoints = route.endpoints_of(stored.model, with_spares=decoded.fallback_from is not None)
             endpoint = next((each for each in endpoints if each.id == decoded.endpoint), endpoints[0])
-            stored.server = server_of(endpoint, route.settings)
+            stored.server = _server_of(endpoint, route.settings)
         self.store.note_server(stored)
         return True
 
@@ -233,7 +241,7 @@ class ReplyCache:
     ) -> bool | None:
         """True if weights or a revision show it; None if only the server's address is the same."""
         endpoints = route.endpoints_of(model, with_spares=fell_back)
-        same = [each for each in endpoints if server_of(each, route.settings) == server]
+        same = [each for each in endpoints if _server_of(each, route.settings) == server]
         if weights is not None:
             if self._weights is None:
                 return True
@@ -243,6 +251,9 @@ class ReplyCache:
             return True
         if same:
             return None
+        if (model, server) in self._warned:
+            return False  # Many calls waited for the same listing.
+        self._warned.add((model, server))
         log.warning(
             "Replies of %s that are stored from %s are asked again: nothing shows that %s has the same model."
             " Replies that are stored under a models.%s.revision follow it from server to server.",
@@ -251,7 +262,7 @@ class ReplyCache:
         return False
 
 
-def server_of(endpoint: Endpoint, settings: Settings) -> str:
+def _server_of(endpoint: Endpoint, settings: Settings) -> str:
     """Its address, less what does not change who answers. Weights tell embedded models apart."""
     if endpoint.runtime is not None:
         return "the embedded server"

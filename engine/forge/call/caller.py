@@ -9,12 +9,13 @@ from typing import Protocol
 from msgspec import Struct, json
 from msgspec.structs import replace
 
+from forge.call.answers import fault_in, tidied
 from forge.call.cache import Lookup, ReplyCache
 from forge.call.routing import ResolvedRoute
-from forge.call.verify import fault_in, tidied
 from forge.core.calls import AskOptions, FailedEarlier, RunStopped, Work, leaves_pending
 from forge.core.chat import Message, Reply, Request
 from forge.core.errors import CallError
+from forge.core.events import RunEvent
 from forge.core.servers import Target
 from forge.core.settings import Route
 from forge.core.values import digest
@@ -29,11 +30,14 @@ class CacheMiss(Struct, gc=False):
     how: AskOptions
     lookup: Lookup
     cache: ReplyCache
+    emit: Callable[[RunEvent], None] | None = None
+    """Reaches the run's observers, if it has any. It never raises."""
 
     def keep(self, reply: Reply, target: Target, weights: str | None) -> None:
         self.cache.keep(self.lookup, _encode(reply), target, weights)
 
     def failed_before(self) -> bool:
+        """In an earlier run, this call failed on a server that was serving others."""
         return self.cache.store.had_own_fault(self.lookup.own_key())
 
     def note_own_fault(self) -> None:
@@ -56,12 +60,13 @@ class StoredCaller:
     def __init__(self, source: ReplySource, cache: ReplyCache) -> None:
         self._source = source
         self._cache = cache
+        self.emit: Callable[[RunEvent], None] | None = None
         self._under_way: dict[object, list[asyncio.Future[CallError | None]]] = {}
         """For each reply or result being made, the equal calls that wait for it."""
 
     async def ask(self, request: Request, route: Route, how: AskOptions) -> Reply:
         resolved, fresh = self._source.resolve(route), how.fresh
-        lookup = lookup_of(request, resolved, how)
+        lookup = _lookup_of(request, resolved, how)
         while True:
             if (stored := await self._cache.find(lookup, fresh=fresh)) is not None:
                 raw = _decode_reply(stored.reply)
@@ -106,33 +111,34 @@ class StoredCaller:
 
     async def _fetch(self, request: Request, route: ResolvedRoute, how: AskOptions, lookup: Lookup) -> Reply:
         try:
-            return await self._source.fetch(request, route, CacheMiss(how, lookup, self._cache))
+            return await self._source.fetch(request, route, CacheMiss(how, lookup, self._cache, self.emit))
         except CallError as error:
             if not leaves_pending(error):
                 self._cache.forget(lookup)
             raise
 
     async def _once[T](self, wanted: object, work: Awaitable[T]) -> T:
+        """Does `work`, then wakes the equal calls: to share its error, or to look in the store again."""
         self._under_way[wanted], error = [], None
         try:
             return await work
         except CallError as failure:
             # A call that was called off says nothing of an equal one in another step.
-            is_own = leaves_pending(failure) and not isinstance(failure, RunStopped)
-            error = None if is_own else copy(failure)
+            is_called_off = leaves_pending(failure) and not isinstance(failure, RunStopped)
+            error = None if is_called_off else copy(failure)
             raise
         finally:
-            for twin in self._under_way.pop(wanted):
-                if not twin.done():
-                    twin.set_result(error)
+            for waiter in self._under_way.pop(wanted):
+                if not waiter.done():
+                    waiter.set_result(error)
 
     async def _wait_for(self, wanted: object) -> None:
-        self._under_way[wanted].append(twin := asyncio.get_running_loop().create_future())
-        if error := await twin:
+        self._under_way[wanted].append(waiter := asyncio.get_running_loop().create_future())
+        if error := await waiter:
             raise copy(error)
 
 
-def lookup_of(request: Request, route: ResolvedRoute, how: AskOptions) -> Lookup:
+def _lookup_of(request: Request, route: ResolvedRoute, how: AskOptions) -> Lookup:
     """At temperature 0 equal requests share a reply."""
     if request.optional:
         request = replace(request, optional=())

@@ -1,16 +1,17 @@
-"""The one place where forge talks to a model server."""
+"""The one place where forge talks to a model server, directly or through a proxy."""
 
 import asyncio
 import ssl
+import urllib.request
 from collections.abc import Mapping
 from functools import cache
+from ipaddress import ip_address, ip_network
 from typing import Any, NamedTuple
 
 import aiohttp
 from msgspec import json as msgjson
 from yarl import URL
 
-from forge.call.proxies import proxy_for
 from forge.core import limits
 from forge.core.certificates import HOW_TO_TRUST, tls_context
 from forge.core.errors import CallError, ErrorCode
@@ -22,7 +23,7 @@ NETWORK_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError
 _IDLE_SECONDS = 4  # Below the 5 s after which uvicorn and Node close an idle connection.
 
 
-class _Way(NamedTuple):
+class _Destination(NamedTuple):
     url: URL
     proxy: str | None
     timeout: aiohttp.ClientTimeout
@@ -32,7 +33,7 @@ class _Way(NamedTuple):
 class HttpClient:
     def __init__(self) -> None:
         self._session: aiohttp.ClientSession | None = None
-        self._ways: dict[tuple[Endpoint, str], _Way] = {}
+        self._destinations: dict[tuple[Endpoint, str], _Destination] = {}
         self._tls_context = cache(tls_context)
         self._drops_connections: set[str] = set()
 
@@ -46,19 +47,19 @@ class HttpClient:
                 cookie_jar=aiohttp.DummyCookieJar(),
                 headers={"Content-Type": "application/json", "User-Agent": "forge"},
             )
-        way = self._ways.get((endpoint, url)) or self._find_way(endpoint, url)
+        to = self._destinations.get((endpoint, url)) or self._destination(endpoint, url)
         if endpoint.headers:
             headers = {name.lower(): value for name, value in (*headers.items(), *endpoint.headers)}
         if endpoint.url in self._drops_connections:
             headers = {**headers, "Connection": "close"}
         response = await self._session.request(
             "GET" if json is None else "POST",
-            way.url,
+            to.url,
             data=None if json is None else msgjson.encode(json),
             headers=headers,
-            proxy=way.proxy,
-            timeout=way.timeout,
-            ssl=way.tls,
+            proxy=to.proxy,
+            timeout=to.timeout,
+            ssl=to.tls,
             allow_redirects=False,  # A redirect could carry the key to another host.
         )
         # llama.cpp offers to keep a connection, but closes it after a stream, under the next request.
@@ -87,15 +88,15 @@ class HttpClient:
                 raise CallError(ErrorCode.TIMEOUT, message, unreachable=not connected) from None
             raise network_error(error) from None
 
-    def _find_way(self, endpoint: Endpoint, url: str) -> _Way:
+    def _destination(self, endpoint: Endpoint, url: str) -> _Destination:
         full = URL(url).extend_query(endpoint.query) if endpoint.query else URL(url)
         timeout = aiohttp.ClientTimeout(total=None, connect=endpoint.timeout.connect)
         proxy = None if endpoint.is_local else proxy_for(full)
         is_secure = full.scheme == "https" or (proxy is not None and URL(proxy).scheme == "https")
-        way = self._ways[endpoint, url] = _Way(
+        to = self._destinations[endpoint, url] = _Destination(
             full, proxy, timeout, self._tls_context() if is_secure else True
         )
-        return way
+        return to
 
     async def aclose(self) -> None:
         if self._session is not None:
@@ -134,3 +135,35 @@ def network_error(error: BaseException) -> CallError:
         case aiohttp.ClientResponseError():
             return CallError(ErrorCode.TRANSPORT, f"the answer is not HTTP ({error.message})")
     return CallError(ErrorCode.TRANSPORT, f"the connection failed ({str(error) or type(error).__name__})")
+
+
+def proxy_for(url: URL) -> str | None:
+    """Called once for each URL: aiohttp's `trust_env` would use a thread for every request."""
+    proxies = urllib.request.getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    if not proxy or urllib.request.proxy_bypass(f"{url.host}:{url.port}"):
+        return None
+    if any(_is_within(url.host or "", entry.strip()) for entry in proxies.get("no", "").split(",")):
+        return None
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    if not _is_http(proxy):
+        # The value is left out of the message, as it may hold a password.
+        name = f"{url.scheme.upper()}_PROXY" if url.scheme in proxies else "ALL_PROXY"
+        message = f"{name} is not the address of an http or https proxy; mend it, or use NO_PROXY"
+        raise CallError(ErrorCode.TRANSPORT, message, unreachable=True)
+    return proxy
+
+
+def _is_within(host: str, network: str) -> bool:
+    try:
+        return ip_address(host) in ip_network(network, strict=False)
+    except ValueError:
+        return False
+
+
+def _is_http(address: str) -> bool:
+    try:
+        url = URL(address)
+    except ValueError:
+        return False
+    return url.scheme in ("http", "https") and bool(url.host)

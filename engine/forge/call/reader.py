@@ -1,19 +1,42 @@
-"""From the bytes of a response to a raw reply, whichever transport brought them."""
+"""From a response's bytes to a raw reply, with no key in it and from the model that was asked."""
 
+import re
+from collections.abc import Sequence
 from typing import Any
 
+from msgspec import convert, json, to_builtins
 from msgspec.structs import astuple, replace
 
-from forge.call.echoes import StreamScrubber, without_keys
-from forge.call.model_names import check_model
 from forge.core import limits
 from forge.core.calls import Listener
 from forge.core.chat import Reply, Thought, ToolCall, Usage
 from forge.core.errors import CallError, ErrorCode
-from forge.core.events import BlockEnd, BlockStart, Finish, StreamEvent, UsageReport
+from forge.core.events import (
+    BlockEnd,
+    BlockStart,
+    Finish,
+    ReasoningDelta,
+    StreamEvent,
+    TextDelta,
+    ToolCallDelta,
+    UsageReport,
+)
 from forge.core.servers import HttpResponse, Target
 from forge.core.settings import Settings
 from forge.core.stages import Dialect, Translator
+from forge.core.text import scrubbed
+
+_Delta = TextDelta | ReasoningDelta | ToolCallDelta
+
+_ROUTER = re.compile(r"auto$|^openrouter/|@preset/")
+_DECORATION = re.compile(
+    r"([-@]latest|-0|-v\d:\d|\.gguf|:(latest|free|nitro|floor|online|exacto|extended|\d+))+$"
+)
+_DATE = re.compile(r"[-@](\d{3,}[-\d]*|\d\d-\d\d(?:\d\d)?)$")
+_VERSION = re.compile(r"-[\d.]+(?=-|$)")
+_QUANTISATION = re.compile(r"([-.:@](ud|i?q\d\w*|(b?f|fp|mxfp|int)\d+|\dbit|awq|gptq|gguf|mlx))+")
+_SIZES = ("-mini", "-nano", "-lite")
+_NAME_CHARS = 256
 
 
 class ReplyReader:
@@ -67,9 +90,9 @@ class ReplyReader:
     def reply(self) -> Reply:
         reply, finish, target = self.builder.reply(), self.builder.finish, self._target
         if finish and finish.model and finish.model != target.model:
-            check_model(finish.model, target)
+            _check_model(finish.model, target)
         reply.model, reply.endpoint = target.model, target.endpoint.id
-        return without_keys(reply, target.endpoint.keys) if target.endpoint.keys else reply
+        return _without_keys(reply, target.endpoint.keys) if target.endpoint.keys else reply
 
 
 class ReplyBuilder:
@@ -115,3 +138,97 @@ class ReplyBuilder:
             only = " but reasoning" if reply.thoughts else ""
             raise CallError(ErrorCode.EMPTY_RESPONSE, f"the model finished with no content{only}")
         return reply
+
+
+def _without_keys(reply: Reply, keys: Sequence[str]) -> Reply:
+    """A reply may repeat the endpoint's keys, as when a proxy reports an error as the model's text."""
+    encoded = json.encode(reply).lower()
+    if not any(key.encode().lower() in encoded for key in keys):
+        return reply
+    return convert(_scrubbed_data(to_builtins(reply), keys), Reply)
+
+
+def _scrubbed_data(value: Any, keys: Sequence[str]) -> Any:
+    if isinstance(value, dict):
+        return {scrubbed(name, keys): _scrubbed_data(each, keys) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_scrubbed_data(each, keys) for each in value]
+    return scrubbed(value, keys) if isinstance(value, str) else value
+
+
+class StreamScrubber:
+    """A key comes in pieces, so text that could be the start of one waits for what follows it."""
+
+    def __init__(self, keys: Sequence[str]) -> None:
+        self._keys = [key.lower() for key in keys]
+        self._initials = re.compile("|".join(re.escape(key[0]) for key in keys), re.I)
+        self._longest = max(map(len, keys))
+        self._held: dict[int, _Delta] = {}
+
+    def feed(self, events: list[StreamEvent]) -> list[StreamEvent]:
+        out: list[StreamEvent] = []
+        for event in events:
+            if isinstance(event, _Delta):
+                out += self._due(event)
+            elif isinstance(event, BlockStart):
+                names = scrubbed(event.id, self._keys), scrubbed(event.name, self._keys)
+                out.append(BlockStart(event.index, event.kind, *names))
+            elif isinstance(event, BlockEnd):
+                signature = _scrubbed_data(event.signature, self._keys)
+                out += [*self._released([event.index]), BlockEnd(event.index, signature)]
+            else:
+                out += [*self._released(list(self._held)), event]
+        return out
+
+    def _due(self, delta: _Delta) -> list[_Delta]:
+        held = self._held.pop(delta.index, None)
+        text = scrubbed((held.text if held else "") + delta.text, self._keys)
+        for initial in self._initials.finditer(text, max(0, len(text) - self._longest)):
+            rest = text[initial.start() :]
+            if any(key.startswith(rest.lower()) for key in self._keys):
+                text, self._held[delta.index] = text[: initial.start()], type(delta)(delta.index, rest)
+                break
+        return [type(delta)(delta.index, text)] if text else []
+
+    def _released(self, indexes: list[int]) -> list[_Delta]:
+        return [self._held.pop(index) for index in indexes if index in self._held]
+
+
+def _check_model(answered: str, target: Target) -> None:
+    """Raises if the name in a reply shows that another model answered. Gateways rename models freely."""
+    if _is_another(answered, target):
+        message = f"asked for '{target.model}', but '{answered}' answered"
+        if listed := target.server.models:
+            message += f"; the server has: {', '.join(model.id for model in listed[:10])}"
+        raise CallError(ErrorCode.MODEL_NOT_FOUND, message)
+
+
+def _is_another(answered: str, target: Target) -> bool:
+    # Azure is asked for a deployment, and DeepSeek points its old names at new models.
+    if target.server.kind == "azure" or target.endpoint.host == "api.deepseek.com":
+        return False
+    listed, info = target.server.find(answered), target.info
+    if _ROUTER.search(target.model) or (listed and listed == info):
+        return False
+    if listed and info and listed.weights and info.weights:
+        # vLLM answers with the first of the names that it serves one model under.
+        return listed.weights != info.weights or target.server.kind != "vllm"
+    (wanted, wanted_date), (got, got_date) = _stem_and_date(target.model), _stem_and_date(answered)
+    if wanted == got:
+        return wanted_date not in got_date and got_date not in wanted_date
+    if target.model.endswith("-latest") and _VERSION.sub("", got) == wanted:
+        return False
+    return listed is not None or _extends(got, wanted) or wanted in (got + size for size in _SIZES)
+
+
+def _stem_and_date(name: str) -> tuple[str, str]:
+    name = _DECORATION.sub("", name[-_NAME_CHARS:].casefold().rpartition("/")[2])
+    date = _DATE.search(name)
+    return (name[: date.start()], date[1].replace("-", "")) if date else (name, "")
+
+
+def _extends(name: str, stem: str) -> bool:
+    """As `gpt-4o` and `gpt-4-turbo` extend `gpt-4`. A longer word, `fastchat` for `fast`, does not."""
+    if _QUANTISATION.fullmatch(name, len(stem)):
+        return False
+    return name.startswith(stem) and not name[len(stem) - 1 : len(stem) + 1].isalpha()

@@ -18,8 +18,7 @@ from forge.core.stages import Candidate, Chain, Decision, Fallback
 
 log = logging.getLogger("forge")
 
-_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.5, 8.0
-_LONGEST_STRETCH = 4
+_LARGEST_TIMEOUT_FACTOR = 4
 _MOST_COLLISIONS = 12
 """Enough for any limit to halve down to one call."""
 
@@ -27,14 +26,16 @@ _MOST_COLLISIONS = 12
 class Backend:
     """One model on one endpoint, with its breaker and what is known of it."""
 
-    def __init__(self, candidate: Candidate, breaker: Breaker, settings: Settings, has_rival: bool) -> None:
+    def __init__(
+        self, candidate: Candidate, breaker: Breaker, settings: Settings, is_declared_elsewhere: bool
+    ) -> None:
         self.endpoint = candidate.endpoint
         self.model = candidate.model
         self.breaker = breaker
         self.is_expected = not candidate.if_listed
         """The pipeline or the listing says that the endpoint serves this model."""
         self.is_declared = not candidate.if_listed
-        self._has_rival = has_rival
+        self._is_declared_elsewhere = is_declared_elsewhere
         self._settings = settings.model(candidate.model)
         self._target: Target | None = None
 
@@ -51,14 +52,14 @@ class Backend:
 
     def _check_unlisted(self, server: ServerInfo) -> None:
         if server.models is None:
-            if not self.is_declared and self._has_rival:
+            if not self.is_declared and self._is_declared_elsewhere:
                 raise CallError(
                     ErrorCode.MODEL_NOT_FOUND, "it has no listing; name the model in its 'models'"
                 )
         elif not self.is_declared or server.listing_is_complete:
             names = [model.id for model in server.models]
             message = f"it does not list '{self.model}'; it has: {', '.join(names[:10]) or 'no models'}"
-            if len(names) > 10 and self._has_rival and not self.is_declared:
+            if len(names) > 10 and self._is_declared_elsewhere and not self.is_declared:
                 message += " and more"  # Every call passes this way, and a suggestion is slow to find.
             elif len(names) > 10:
                 message += f" and more. {suggest(self.model, names, 'models')}"
@@ -131,8 +132,7 @@ class _Failures(Struct):
     """Once the backend has served more calls than this, it has served others since."""
     spent: int = 0
     is_permanent: bool = False
-    stretch: int = 1
-    """By how much the next send's timeouts are multiplied."""
+    timeout_factor: int = 1
     collisions: int = 0
     """How often it and other calls filled a shared window."""
 
@@ -194,9 +194,9 @@ class RetryState:
 
     def with_timeouts(self, backend: Backend, target: Target) -> Target:
         """After a timeout the next send waits longer, or a slow reply would be paid for and never come."""
-        if (failures := self._failures.get(backend)) is None or failures.stretch == 1:
+        if (failures := self._failures.get(backend)) is None or failures.timeout_factor == 1:
             return target
-        usual, by = target.endpoint.timeout, failures.stretch
+        usual, by = target.endpoint.timeout, failures.timeout_factor
         longer = Timeouts(usual.connect, by * usual.first_token, by * usual.idle, by * usual.total)
         return replace(target, endpoint=replace(target.endpoint, timeout=longer))
 
@@ -219,13 +219,13 @@ class RetryState:
         failures = self._failures.setdefault(backend, _Failures(error, breaker.served + taken))
         failures.cause = error
         if sent and not batched and error.code is ErrorCode.TIMEOUT and not error.unreachable:
-            failures.stretch = min(2 * failures.stretch, _LONGEST_STRETCH)
+            failures.timeout_factor = min(2 * failures.timeout_factor, _LARGEST_TIMEOUT_FACTOR)
         match decision:
             case Decision.RETRY if batched:
                 # Items fail by the thousand, and a probe would take hours, so the breaker is not told.
                 return self._spend_retry(backend, failures)
-            case Decision.RETRY if not probe and self._was_crowded_out(backend, failures):
-                return max(error.retry_after or 0, _FIRST_BACKOFF * random.uniform(0.5, 1))
+            case Decision.RETRY if not probe and self._sent_too_many(backend, failures):
+                return max(error.retry_after or 0, self._short_pause())
             case Decision.RETRY:
                 self._blame(backend, failures, is_first=is_first, probe=probe)
                 return self._spend_retry(backend, failures)
@@ -239,7 +239,7 @@ class RetryState:
                 error.shared_window and not alone and failures.collisions < _MOST_COLLISIONS
             ):
                 failures.collisions += 1  # The semaphore sends fewer at once, so it costs no retry.
-                return _FIRST_BACKOFF * random.uniform(0.5, 1)
+                return self._short_pause()
             case Decision.OVERFLOW if error.shared_window and failures.spent < backend.endpoint.retries:
                 return self._spend_retry(backend, failures)  # Another client may have filled it.
             case Decision.OVERFLOW if self._turn_to_overflow(backend.model):
@@ -267,7 +267,7 @@ class RetryState:
             for backend, failures in self._failures.items()
         )
 
-    def _was_crowded_out(self, backend: Backend, failures: _Failures) -> bool:
+    def _sent_too_many(self, backend: Backend, failures: _Failures) -> bool:
         """We sent too much at once. That is the semaphore's to mend, and costs this call no retry."""
         if failures.cause.code is not ErrorCode.RATE_LIMIT or asks_for_long_rest(failures.cause):
             return False
@@ -294,8 +294,12 @@ class RetryState:
         if backend not in self.choose():
             return 0
         log.debug("retrying %s after %s", backend.breaker.name, failures.cause)
-        backoff = min(_FIRST_BACKOFF * 2.0 ** min(failures.spent - 1, 16), _LONGEST_BACKOFF)
+        timings = self._route.breakers.timings
+        backoff = min(timings.first_backoff * 2.0 ** min(failures.spent - 1, 16), timings.longest_backoff)
         return max(failures.cause.retry_after or 0, backoff * random.uniform(0.75, 1))
+
+    def _short_pause(self) -> float:
+        return self._route.breakers.timings.first_backoff * random.uniform(0.5, 1)
 
     def _turn_to_overflow(self, model: str) -> bool:
         """Go on to the model's `on_overflow`, then to what is left of an earlier one. False if none is."""

@@ -4,14 +4,15 @@ import asyncio
 from collections.abc import Callable
 from functools import partial
 
+from msgspec import Struct
+
+from forge.call.answers import LiveEvents, tidied
 from forge.call.attempts import AttemptLoop
 from forge.call.budget import Budget, UsageTotals
 from forge.call.caller import CacheMiss
-from forge.call.live import LiveEvents
 from forge.call.routing import ResolvedRoute
 from forge.call.service import ModelService
-from forge.call.transport import Batches, Call, LiveTransport
-from forge.call.verify import tidied
+from forge.call.transport import Batches, Call
 from forge.core.calls import Listener
 from forge.core.chat import Reply, Request
 from forge.core.errors import CallError, ErrorCode
@@ -19,6 +20,16 @@ from forge.core.servers import Target
 from forge.core.settings import Route, Settings
 
 _MOST_ROUTES = 1024
+
+
+class ScopeStatus(Struct, frozen=True):
+    """How a scope's calls are doing, for those who show it."""
+
+    attempts: int = 0
+    answered: int = 0
+    in_flight: int = 0
+    waiting_for: str | None = None
+    """In words, if nothing is in flight and a cause is known."""
 
 
 class CallScope:
@@ -29,8 +40,9 @@ class CallScope:
         self.service = service
         self.budget = budget
         self.usage = UsageTotals()
-        self.live_transport = LiveTransport(service)
         self.batches: Batches | None = None
+        self.queued = 0
+        """Calls that wait for a slot."""
         self.in_flight = 0
         self.is_halted = False
         self.given_up: dict[tuple[str, int], CallError] = {}
@@ -83,7 +95,7 @@ class CallScope:
             return sends[-1]
 
         arrival = next(self.service.arrivals)
-        call = Call(request, resolved, arrival, None, events, lambda: bool(sends) and sends[-1].has_spoken)
+        call = Call(request, resolved, arrival, None, events, lambda: bool(sends) and sends[-1].has_sent)
         return tidied(await AttemptLoop(self, call).reply(), request, resolved.settings)
 
     async def first_target(self, route: Route) -> Target:
@@ -98,6 +110,23 @@ class CallScope:
         if not causes:
             raise CallError(ErrorCode.MODEL_NOT_FOUND, f"no endpoint serves '{resolved.first_model}'")
         raise CallError(causes[0].code, resolved.settings.scrub(causes[0].message))
+
+    def status(self) -> ScopeStatus:
+        attempts, failed = self.usage.calls, sum(each.failed_calls for each in self.usage.models.values())
+        waiting_for = None if self.in_flight else self._waiting_for()
+        return ScopeStatus(attempts, attempts - failed, self.in_flight, waiting_for)
+
+    def _waiting_for(self) -> str | None:
+        if self.batches and (batches := self.batches.waiting_for()):
+            return batches
+        down = [
+            endpoint.id
+            for endpoint in self.settings.endpoints
+            if any(each.in_outage for each in self.service.breakers.of(endpoint).values())
+        ]
+        if down:
+            return f"{', '.join(down)} to recover"
+        return "a rate limit or a model load" if self.queued else None
 
     def halt(self) -> None:
         """Sends nothing more."""

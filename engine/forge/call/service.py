@@ -6,11 +6,13 @@ from collections.abc import Callable, Mapping
 from itertools import count
 from typing import TYPE_CHECKING, Self
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from forge.call.breakers import Breakers
+from forge.call.breakers import Breakers, BreakerStatus, Timings
 from forge.call.http import HttpClient
 from forge.call.stages import Stages
+from forge.call.transport import LiveTransport
 from forge.core.errors import CallError
 from forge.core.servers import ServerInfo, Target
 from forge.core.settings import Endpoint, RuntimeSpec, Settings, StageChoice
@@ -22,11 +24,20 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("forge")
 
-PROBE_SECONDS = 15.0
+
+class EndpointStatus(Struct, frozen=True):
+    """How an endpoint has been doing, for those who show it."""
+
+    models: dict[str, BreakerStatus]
+    failed_probe: bool
+    in_flight: int
+    served: int
 
 
 class ModelService:
     """An async context manager. A gateway and its tasks each enter it, and the last to leave closes it."""
+
+    timings = Timings()
 
     def __init__(self, settings: Settings, choices: Mapping[str, StageChoice], plugins: Plugins) -> None:
         self.settings = settings
@@ -34,15 +45,16 @@ class ModelService:
         self.stages = Stages(choices, plugins, self.http)
         self.stages.prepare_dialects(settings.endpoints)
         self.servers = Servers(self.stages.discovery)
-        self.breakers = Breakers()
-        self.health = HealthProbe(self)
+        self.breakers = Breakers(self.timings)
+        self.live_transport = LiveTransport(self.stages, self.http)
+        self._health = _HealthProbe(self)
         self.arrivals = count()
         self._users = 0
 
     async def __aenter__(self) -> Self:
         self._users += 1
         if self._users == 1:
-            self._probing = asyncio.create_task(self.health.run())
+            self._probing = asyncio.create_task(self._health.run())
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -55,6 +67,12 @@ class ModelService:
         finally:
             await self.http.aclose()
             await self.servers.aclose()
+
+    def status(self, endpoint: Endpoint) -> EndpointStatus:
+        models = {name: breaker.status() for name, breaker in self.breakers.of(endpoint).items()}
+        in_flight = sum(each.in_flight for each in models.values())
+        served = sum(each.served for each in models.values())
+        return EndpointStatus(models, endpoint.id in self._health.unhealthy, in_flight, served)
 
     def swap(self, settings: Settings) -> None:
         """Later calls use `settings`. Calls under way keep theirs; limiters and breakers stay."""
@@ -117,17 +135,17 @@ class Servers:
             await server.stop()
 
 
-class HealthProbe:
+class _HealthProbe:
     """Probes the endpoints in use now and then, logs changes and feeds the breakers."""
 
     def __init__(self, service: ModelService) -> None:
         self._service = service
-        self.faults: dict[str, CallError] = {}
-        """Why each unhealthy endpoint is so, by id."""
+        self.unhealthy: set[str] = set()
+        """Endpoints' ids."""
 
     async def run(self) -> None:
         while True:
-            await asyncio.sleep(PROBE_SECONDS)
+            await asyncio.sleep(self._service.timings.between_health_probes)
             await asyncio.gather(*map(self._probe, self._service.settings.endpoints))
 
     async def _probe(self, endpoint: Endpoint) -> None:
@@ -142,17 +160,17 @@ class HealthProbe:
             error.message = self._service.settings.scrub(error.message)
             if served != [breaker.served for breaker in breakers]:
                 return  # Too busy to list its models, but serving.
-            if endpoint.id not in self.faults:
+            if endpoint.id not in self.unhealthy:
                 log.warning("%s (%s) is unhealthy: %s", endpoint.id, endpoint.host, error)
-            self.faults[endpoint.id] = error
+            self.unhealthy.add(endpoint.id)
             for breaker in breakers:
                 if breaker.opened_at is None and not breaker.in_flight:
                     breaker.open(error)
         else:
             # Any web server can answer with something that is no listing, so then only a reply is proof.
             is_serving = any(breaker.served and breaker.opened_at is None for breaker in breakers)
-            if (server.models is not None or is_serving) and endpoint.id in self.faults:
-                del self.faults[endpoint.id]
+            if (server.models is not None or is_serving) and endpoint.id in self.unhealthy:
+                self.unhealthy.remove(endpoint.id)
                 log.info("%s (%s) is healthy again", endpoint.id, endpoint.host)
                 for breaker in breakers:
                     breaker.invite_probe()

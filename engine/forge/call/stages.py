@@ -1,5 +1,6 @@
-"""Makes the stage objects that a pipeline chose."""
+"""Makes the stage objects that a pipeline chose, and keeps their faults from costing a paid reply."""
 
+import asyncio
 import inspect
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping
@@ -38,13 +39,13 @@ PROTOCOLS: dict[str, type] = {
 
 
 class _Guard:
-    """Keeps a stage's fault from costing a paid reply, and logs the first one."""
+    """Logs the first fault of a stage whose faults are not passed on."""
 
     def __init__(self, stage: str) -> None:
         self._stage = stage
         self._has_logged = False
 
-    def log(self, method: str, error: Exception) -> None:
+    def log(self, method: str, error: BaseException) -> None:
         if not self._has_logged:
             self._has_logged = True
             log.warning("%s failed in %s: %r. Its later faults are not logged.", self._stage, method, error)
@@ -56,7 +57,7 @@ class _Guard:
         def guarded(*arguments: Any, **keywords: Any) -> Any:
             try:
                 return method(*arguments, **keywords)
-            except Exception as error:
+            except (Exception, SystemExit, asyncio.CancelledError) as error:
                 self.log(name, error)
                 return default
 
@@ -64,7 +65,7 @@ class _Guard:
 
 
 class _GuardedMetrics:
-    """Has every method of `Metrics`, whichever of them the stage has, and none of them raises."""
+    """The only way to the metrics stage. It has every method of `Metrics`, and none of them raises."""
 
     def __init__(self, stage: object, guard: _Guard) -> None:
         self._stage = stage

@@ -9,8 +9,8 @@ from itertools import pairwise
 from msgspec.structs import replace
 
 from forge.api import ChatOptions, chat_request
+from forge.call.answers import fault_in
 from forge.call.scope import CallScope
-from forge.call.verify import fault_in
 from forge.chat.agent import Agent, AgentView
 from forge.chat.events import ChatEvent, Done, Emit, Failed, Reasoning, Started, Text, Used
 from forge.core.calls import Listener

@@ -6,6 +6,7 @@ import sys
 import time
 from datetime import timedelta
 
+from forge.call.scope import ScopeStatus
 from forge.commands.logs import logs_as_json
 from forge.core.text import printable
 from forge.runs.execution import Execution
@@ -57,20 +58,17 @@ class Progress:
         before = self._work_done()
         await asyncio.sleep(_TICK_SECONDS)
         self._is_still = self._work_done() == before
-        scope = self._execution.scope
-        if scope is not None and not scope.usage.calls:
+        if not (calls := self._calls()).attempts:
             # Rows from the store, and a model's download, say nothing of how long the rest will take.
             self._reused_rows = self._execution.tally.done
-            if not scope.in_flight:
+            if not calls.in_flight:
                 self._started = time.monotonic()
 
     def _work_done(self) -> int:
-        scope = self._execution.scope
-        models = scope.usage.models.values() if scope else ()
-        return self._execution.tally.done + sum(use.calls - use.failed_calls for use in models)
+        return self._execution.tally.done + self._calls().answered
 
     def _figures(self) -> str:
-        tally, size, scope = self._execution.tally, self._execution.job.size, self._execution.scope
+        tally, size = self._execution.tally, self._execution.job.size
         parts = [f"{tally.done:,}/{size:,} rows"]
         if hold_up := self._hold_up():
             # The pace so far says nothing of when the wait will end.
@@ -79,23 +77,13 @@ class Progress:
             parts.append(f"{rate:,.1f}/s" if rate >= 1 else f"{rate * 60:.1f}/min")
             parts.append(f"{timedelta(seconds=round((size - tally.done) / rate))} left")
         parts.append(f"{tally.failed:,} failed")
-        if scope is not None:
-            parts.append(f"{scope.in_flight} in flight")
+        parts.append(f"{self._calls().in_flight} in flight")
         return ", ".join(parts)
 
     def _hold_up(self) -> str | None:
         """What the run waits for, if it stood still for a tick: the gap between two calls is no wait."""
-        if (scope := self._execution.scope) is None or not self._is_still:
-            return None
-        if scope.in_flight:
-            return None
-        if scope.batches and (batches := scope.batches.waiting_for()):
-            return printable(batches)
-        down = [
-            endpoint.id
-            for endpoint in scope.settings.endpoints
-            if any(breaker.in_outage for breaker in scope.service.breakers.of(endpoint).values())
-        ]
-        if down:
-            return f"{printable(', '.join(down))} to recover"
-        return "a rate limit or a model load" if scope.live_transport.waiting else None
+        cause = self._calls().waiting_for if self._is_still else None
+        return cause and printable(cause)
+
+    def _calls(self) -> ScopeStatus:
+        return self._execution.scope.status() if self._execution.scope else ScopeStatus()

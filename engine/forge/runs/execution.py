@@ -112,7 +112,7 @@ class Execution:
         return ReplyCache(store, kind, scope.service.servers.weights, owners)
 
     def _batches(self, scope: CallScope, store: Store, session: Session) -> AbstractAsyncContextManager[None]:
-        from forge.batches.transport import BatchTransport
+        from forge.call.batches import BatchTransport
 
         if self._batch:
             session.limit = RowLimit(limits.BATCH_WINDOW_ROWS - 1, limits.BATCH_WINDOW_BYTES)

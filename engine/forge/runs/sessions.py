@@ -94,6 +94,7 @@ class LocalControl:
 def stored_session(scope: CallScope, cache: ReplyCache, plugins: Plugins, may_fail: int) -> Iterator[Session]:
     caller, control = StoredCaller(scope, cache), LocalControl(scope, may_fail)
     with closing(Session(caller, control, observers_of(plugins), _workers(scope))) as session:
+        caller.emit = session.emit if session.observers else None
         cache.store.on_failure = lambda: session.stop(CallError(ErrorCode.ABORTED, "the store failed"))
         yield session
 
@@ -105,6 +106,7 @@ def unstored_session(scope: CallScope, observers: dict[str, Observer], workers: 
         store.begin_run(RunKind())
         caller = StoredCaller(scope, ReplyCache(store, RunKind()))
         with closing(Session(caller, LocalControl(scope), observers, workers)) as session:
+            caller.emit = session.emit if observers else None
             yield session
 
 

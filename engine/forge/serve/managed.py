@@ -140,8 +140,7 @@ class ManagedModel:
         self.manager.choose(self._embedded(endpoint.runtime) if endpoint and endpoint.runtime else None)
 
     def _busy_test(self, endpoint: Endpoint) -> Callable[[], bool]:
-        breakers = self._host.service.breakers.of(endpoint)
-        return lambda: any(breaker.in_flight for breaker in breakers.values())
+        return lambda: self._host.service.status(endpoint).in_flight > 0
 
 
 def _added_to(others: list[Endpoint]) -> Endpoint:

@@ -8,7 +8,7 @@ from typing import Any
 
 from aiohttp import web
 
-from forge.call.breakers import Breaker
+from forge.call.breakers import BreakerStatus
 from forge.call.service import ModelService
 from forge.core.errors import CallError, ErrorCode
 from forge.core.servers import ServerInfo
@@ -76,10 +76,10 @@ async def _state(endpoint: Endpoint, model: str | None, host: Host) -> tuple[boo
     """Whether the endpoint is up, and whether it has `model` ready."""
     service = host.service
     server = await listing_of(endpoint, service)
-    breakers = service.breakers.of(endpoint).values()
+    status = service.status(endpoint)
     # One that is out for a model may only have been asked for a name that it lacks.
-    is_failing = any(each.opened_at is not None and not each.is_out for each in breakers)
-    if is_failing or endpoint.id in service.health.faults:
+    is_failing = any(each.state in ("open", "half-open") for each in status.models.values())
+    if is_failing or status.failed_probe:
         return False, False
     if server is None or model is None:
         return server is not None or endpoint.runtime is not None, False
@@ -137,58 +137,51 @@ def _endpoint_view(endpoint: Endpoint, found: Found, host: Host) -> dict[str, An
     service, scrub = host.service, host.scrub
     server = found if isinstance(found, ServerInfo) else None
     fault = found if isinstance(found, CallError) else None
-    breakers = service.breakers.of(endpoint)
+    status = service.status(endpoint)
     # A gateway makes a breaker for any name that a caller tries; those that it lacks say nothing of it.
     declared = endpoint.models or ([endpoint.model] if endpoint.model else [])
-    used = [name for name, breaker in breakers.items() if _matters(breaker)]
-    models = {name: breakers.get(name) for name in (*declared, *used)}
+    used = [name for name, breaker in status.models.items() if _matters(breaker)]
+    models = {name: status.models.get(name, BreakerStatus()) for name in (*declared, *used)}
     waiting = getattr(service.stages.semaphore, "waiting", None)
     return {
         "id": endpoint.id,
         "host": scrub(endpoint.host),
         "kind": "llama.cpp" if endpoint.runtime else server and server.kind,
         "priority": endpoint.priority,
-        "health": _embedded_health(endpoint, service)
-        or _endpoint_health(found, list(filter(None, models.values()))),
+        "health": _embedded_health(endpoint, service) or _endpoint_health(found, list(models.values())),
         "fault": fault and scrub(str(fault)),
         "listed": len(server.models) if server and server.models is not None else None,
         "max_concurrent": endpoint.max_concurrent,
-        "in_flight": sum(each.in_flight for each in breakers.values()),
-        "served": sum(each.served for each in breakers.values()),
+        "in_flight": status.in_flight,
+        "served": status.served,
         "waiting": waiting(endpoint.id) if waiting else None,
         "models": [
             {
                 "name": scrub(name),
-                "breaker": _breaker_state(each),
-                "cause": scrub(str(each.cause)) if each and each.opened_at is not None else None,
+                "breaker": each.state,
+                "cause": scrub(str(each.cause)) if each.state != "closed" else None,
             }
             for name, each in models.items()
         ],
     }
 
 
-def _matters(breaker: Breaker) -> bool:
+def _matters(breaker: BreakerStatus) -> bool:
     has_failed = breaker.cause is not None and breaker.cause.code is not ErrorCode.MODEL_NOT_FOUND
     return bool(breaker.served or breaker.in_flight or has_failed)
-
-
-def _breaker_state(breaker: Breaker | None) -> str:
-    if breaker is None or breaker.opened_at is None:
-        return "closed"
-    return "out" if breaker.is_out else "half-open" if breaker.probe_is_due else "open"
 
 
 def _embedded_health(endpoint: Endpoint, service: ModelService) -> str | None:
     return service.servers.embedded(endpoint.runtime).status if endpoint.runtime else None
 
 
-def _endpoint_health(found: Found, breakers: list[Breaker]) -> str:
+def _endpoint_health(found: Found, breakers: list[BreakerStatus]) -> str:
     if isinstance(found, CallError):
         if found.code is ErrorCode.TIMEOUT and any(each.in_flight for each in breakers):
             return "busy"
         is_down = found.code in (ErrorCode.TRANSPORT, ErrorCode.TIMEOUT)
         return "key refused" if found.code is ErrorCode.AUTH else "down" if is_down else "failing"
-    if any(breaker.opened_at is not None for breaker in breakers):
+    if any(breaker.state != "closed" for breaker in breakers):
         return "failing"
     if found is None:
         return "checking"

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import json
 
-from forge.call.verify import fault_in, tidied
+from forge.call.answers import fault_in, tidied
 from forge.core.calls import AskOptions
 from forge.core.chat import Message, Reply, Request
 from forge.core.errors import CallError, Problem, UsageError

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import DecodeError, Raw, json
 
-from forge.call.verify import fault_in
+from forge.call.answers import fault_in
 from forge.core import limits
 from forge.core.chat import Reply
 from forge.core.errors import CallError, ErrorCode

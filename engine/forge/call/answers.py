@@ -1,9 +1,19 @@
-"""A reply's events as its caller should see them while it streams."""
+"""From a raw reply to its answer, whole or as it streams, or to the reason why it has none."""
 
-from forge.call.reasoning import ReasoningSplitter
-from forge.call.transcript import LeakCutter
-from forge.call.trimming import Trimmer
+from msgspec.structs import replace
+
+from forge.call.markers import (
+    LeakCutter,
+    ReasoningSplitter,
+    Trimmer,
+    split_reasoning,
+    trimmed,
+    without_leak,
+    without_turn_end,
+)
 from forge.core.calls import Listener
+from forge.core.chat import Reply, Request, Thought
+from forge.core.errors import CallError, ErrorCode
 from forge.core.events import (
     BlockEnd,
     BlockStart,
@@ -15,6 +25,44 @@ from forge.core.events import (
     UsageReport,
 )
 from forge.core.servers import Target
+from forge.core.settings import Settings
+
+
+def tidied(raw: Reply, request: Request, settings: Settings) -> Reply:
+    """The reply with its reasoning apart, and without leaked markers or turns, or white space round it."""
+    opener_may_be_missing = (
+        "</think>" in raw.text
+        and not raw.thoughts
+        and not any("</think>" in message.content for message in request.messages)
+    )
+    reasoning, text = split_reasoning(raw.text, opener_may_be_missing)
+    kept = without_turn_end(without_leak(text) if settings.model(raw.model).transcript_guard else text)
+    answer = trimmed(kept)
+    if answer == raw.text:
+        return raw
+    return replace(
+        raw,
+        text=answer,
+        untrimmed=None if answer == kept else kept,
+        thoughts=(*raw.thoughts, Thought(reasoning)) if reasoning else raw.thoughts,
+        # The answer had ended before the limit was reached.
+        finish_reason="stop" if kept != text and raw.finish_reason == "length" else raw.finish_reason,
+    )
+
+
+def fault_in(reply: Reply, allow_truncated: bool) -> CallError | None:
+    has_content = bool(reply.tool_calls or reply.text.strip())
+    if reply.finish_reason == "refusal":
+        return CallError(ErrorCode.REFUSED, f"the model or its filter refused: {reply.text[:200]!r}")
+    if reply.finish_reason == "length" and not (allow_truncated and has_content and not reply.tool_calls):
+        count = f" after {reply.usage.output_tokens} tokens" if reply.usage else ""
+        advice = ", or set allow_truncated" if has_content and not allow_truncated else ""
+        return CallError(
+            ErrorCode.TRUNCATED, f"the reply hit the length limit{count}; raise max_tokens{advice}"
+        )
+    if not has_content:
+        return CallError(ErrorCode.EMPTY_RESPONSE, "the model finished with no content but reasoning")
+    return None
 
 
 class LiveEvents:
@@ -32,19 +80,19 @@ class LiveEvents:
         self._blocks = 0
         self._open: BlockStart | None = None
         self._out: list[StreamEvent] = []
-        self.has_spoken = False
+        self.has_sent = False
 
     async def __call__(self, events: list[StreamEvent]) -> None:
         for event in events:
             self._take(event)
         if self._out:
-            out, self._out, self.has_spoken = self._out, [], True
+            out, self._out, self.has_sent = self._out, [], True
             await self._listener(out)
 
     def _take(self, event: StreamEvent) -> None:
         match event:
             case TextDelta():
-                self._say(*self._splitter.feed(event.text))
+                self._add(*self._splitter.feed(event.text))
             case BlockStart() if event.kind != "text":
                 self._close()
                 self._indexes[event.index] = self._blocks
@@ -55,7 +103,7 @@ class LiveEvents:
             case BlockEnd() if event.index in self._indexes:
                 self._out.append(BlockEnd(self._indexes[event.index], event.signature))
             case Finish():
-                self._say(*self._splitter.end())
+                self._add(*self._splitter.end())
                 if self._cutter is not None:
                     self._answer(self._trimmer.feed(self._cutter.end()))
                 self._answer(self._trimmer.end())
@@ -63,7 +111,7 @@ class LiveEvents:
             case UsageReport() | BlockStart() | BlockEnd():
                 pass
 
-    def _say(self, reasoning: str, answer: str) -> None:
+    def _add(self, reasoning: str, answer: str) -> None:
         if reasoning:
             self._out.append(ReasoningDelta(self._block_for(reasoning=True), reasoning))
         self._answer(self._trimmer.feed(self._cutter.feed(answer) if self._cutter else answer))

@@ -1,27 +1,169 @@
-"""Gathers calls into batches, submits each once, and wakes the calls when it ends."""
+"""The transport that gathers a run's calls into providers' batches, and submits each batch once."""
 
 import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Coroutine
+from collections.abc import AsyncIterator, Coroutine, Sequence
+from contextlib import asynccontextmanager
 from copy import copy
 from typing import Any
 
-from forge.batches.poller import BatchCancelled, BatchLost, BatchPoller, item_id
+from msgspec import Struct
+from msgspec.structs import replace
+
+from forge.call.batch_poller import BatchCancelled, BatchLost, BatchPoller, item_id
+from forge.call.reader import ReplyReader
+from forge.call.routing import Backend
 from forge.call.scope import CallScope
-from forge.call.transport import BatchGone
+from forge.call.transport import BatchGone, Call
 from forge.core.calls import RunStopped
 from forge.core.errors import CallError, ErrorCode
 from forge.core.servers import HttpRequest, HttpResponse, Target
-from forge.core.stages import BatchApi
+from forge.core.stages import Attempt, BatchApi, BatchDialect, Slot
 from forge.core.text import counted
+from forge.core.values import digest
 from forge.store.batches import Batch, BatchItem, BatchTable
+from forge.store.locks import turn
+from forge.store.replies import Store
 
 log = logging.getLogger("forge")
 
 _QUIET_SECONDS, _MOST_QUIET_SECONDS = 0.25, 3
 _MOST_GATHERING_SECONDS = 300
+
+
+class _BatchSlot(Struct, frozen=True):
+    """A batched call takes no part of an endpoint's live limits."""
+
+    target: Target
+    shared_prefix: int = 0
+
+    def release(self, attempt: Attempt | None) -> None:
+        pass
+
+
+class BatchTransport:
+    """Without `submits`, it only collects what earlier runs submitted."""
+
+    def __init__(self, scope: CallScope, store: Store, *, submits: bool, fresh: bool) -> None:
+        self._scope = scope
+        self._store = store
+        self._submits = submits
+        self._table = BatchTable(store)
+        self._waves = _Waves(scope, self._table, submits=submits, fresh=fresh)
+        self._apis: dict[str, BatchApi | None] = {}
+        self._probes: dict[str, asyncio.Task[None]] = {}
+        self._has_turn = False
+        self._unclaimed: dict[bytes, dict[bytes, None]] = {}
+        """By request: the items that earlier runs left, and that no call of this run has taken."""
+        self._taken: dict[bytes, bytes] = {}
+        self._adopted: set[bytes] = set()
+
+    @asynccontextmanager
+    async def open(self, stopping: asyncio.Event) -> AsyncIterator[None]:
+        self._scope.batches = self
+        rival = "Another run of this pipeline is tending its batches"
+        async with turn(self._store.file, ("batches", self._store.pipeline), rival, stopping) as has_turn:
+            self._has_turn = has_turn
+            if has_turn and self._table.tidy() and not self._submits:
+                log.info(
+                    "An earlier run left batches. Calls that are in them wait for them; the rest run live."
+                )
+            for request, item in self._table.items():
+                self._unclaimed.setdefault(request, {})[item] = None
+            try:
+                yield
+            finally:
+                for probe in self._probes.values():
+                    probe.cancel()
+                await self._waves.aclose()
+                for batch in self._table.tidy() if has_turn else ():
+                    log.warning(
+                        "Batch %s (%s) is left running. The next run that needs its replies collects them.",
+                        batch.id or batch.name,
+                        counted(batch.size, "call"),
+                    )
+
+    def holds(self, call: Call, backend: Backend | Target) -> bool:
+        return self._table.batch_of(self._item(call, backend).name) is not None
+
+    async def discover(self, target: Target) -> None:
+        if (name := target.endpoint.id) not in self._apis:
+            if name not in self._probes:
+                self._probes[name] = asyncio.create_task(self._probe(target))
+            try:
+                await asyncio.shield(self._probes[name])
+            except CallError as error:
+                raise copy(error) from None
+
+    async def admit(self, call: Call, targets: Sequence[Target]) -> Slot | None:
+        able = [target for target in targets if self._apis[target.endpoint.id]]
+        holding = (target for target in able if self.holds(call, target))
+        chosen = next(holding, able[0] if able and self._submits else None)
+        return _BatchSlot(chosen) if chosen else None
+
+    def priced(self, target: Target) -> Target:
+        api, price = self._apis[target.endpoint.id], target.settings.price
+        if api is None or price is None:
+            return target
+        return replace(target, settings=replace(target.settings, price=price.times(api.price_share)))
+
+    async def send(
+        self, call: Call, sent: HttpRequest, target: Target, backend: Backend, reader: ReplyReader
+    ) -> None:
+        """The result stays in the store until it has been read."""
+        item, api = self._item(call, target), self._apis[target.endpoint.id]
+        assert api is not None
+        response = await self._waves.response(item, sent, api, target)
+        try:
+            await reader.read(response)
+        except CallError:
+            self._store.collect(item.name)
+            raise
+        self._store.collect(item.name)
+
+    def waiting_for(self) -> str | None:
+        if not self._has_turn:
+            return "another run of this pipeline"
+        if not (pollers := self._waves.pollers):
+            return None
+        places = ", ".join(sorted({each.target.endpoint.id for each in pollers}))
+        done, size = sum(each.done for each in pollers), sum(each.batch.size for each in pollers)
+        batches = counted(len(pollers), "batch", "batches")
+        return f"{batches} on {places} ({done:,} of {size:,} calls done)"
+
+    def _item(self, call: Call, asked: Backend | Target) -> BatchItem:
+        """As with replies, a call takes its own item, else another of its request, else a new one."""
+        assert call.miss is not None
+        lookup, settings = call.miss.lookup, self._scope.settings.model(asked.model)
+        whose = (
+            self._store.pipeline,
+            asked.endpoint.root,
+            asked.model,
+            settings.revision,
+            settings.transcript_guard,
+        )
+        own, request = digest((lookup.own_key(), whose)), digest((lookup.key, whose))
+        if (left := self._unclaimed.get(request)) is None:
+            return BatchItem(own, request)
+        if own not in self._taken:
+            new = digest((own, self._store.run)) if own in self._adopted else own
+            name = self._taken[own] = own if own in left else next(iter(left), new)
+            left.pop(name, None)
+            self._adopted.add(name)
+        return BatchItem(self._taken[own], request)
+
+    async def _probe(self, target: Target) -> None:
+        try:
+            endpoint, dialect = target.endpoint, self._scope.service.stages.dialect(target.api)
+            api = dialect.batch_api(target) if isinstance(dialect, BatchDialect) else None
+            if self._submits and not (api and await api.is_offered()):
+                log.warning("%s has no batch API that forge can use, so its calls run live.", endpoint.id)
+                api = None
+            self._apis[endpoint.id] = api
+        finally:
+            del self._probes[target.endpoint.id]
 
 
 class _Wave:
@@ -34,7 +176,9 @@ class _Wave:
         self.is_full = False
 
 
-class Waves:
+class _Waves:
+    """Gathers calls into batches, and wakes them when their batch ends."""
+
     def __init__(self, scope: CallScope, table: BatchTable, *, submits: bool, fresh: bool) -> None:
         self._scope = scope
         self._table = table
@@ -118,7 +262,7 @@ class Waves:
         """Wait until calls stop coming, and no live call is about to bring more."""
         deadline, seen = time.monotonic() + _MOST_GATHERING_SECONDS, 0
         while not wave.is_full and time.monotonic() < deadline:
-            if seen == len(wave.lines) and not (self._scope.in_flight or self._scope.live_transport.waiting):
+            if seen == len(wave.lines) and not (self._scope.in_flight or self._scope.queued):
                 break
             seen = len(wave.lines)
             await asyncio.sleep(min(_QUIET_SECONDS + seen / 5000, _MOST_QUIET_SECONDS))

@@ -55,7 +55,7 @@ class BatchPoller:
         for batch_id in [self.batch.id] if self.batch.id else await self._candidates():
             state, is_ours = await self._ending(batch_id), self.batch.id is not None
             for url in state.results:
-                is_ours |= await self._patiently(partial(self._download, url), has_ended=True)
+                is_ours |= await self._with_retries(partial(self._download, url), has_ended=True)
             # One that was cancelled at once has no results to be recognised by.
             if state.is_cancelled and (is_ours or not state.results):
                 self._give_up(batch_id)
@@ -78,17 +78,17 @@ class BatchPoller:
         look = partial(self._api.candidates, batch.name, batch.size, batch.created - _CLOCK_SLACK_SECONDS)
         # The provider may still be taking it in.
         await asyncio.sleep(_SECONDS_TO_BE_LISTED + batch.size / 1000)
-        return [each for each in await self._patiently(look) if not self._table.has_id(each)]
+        return [each for each in await self._with_retries(look) if not self._table.has_id(each)]
 
     async def _ending(self, batch_id: str) -> BatchState:
         pause = _FIRST_PAUSE
-        while not (state := await self._patiently(partial(self._api.poll, batch_id))).has_ended:
+        while not (state := await self._with_retries(partial(self._api.poll, batch_id))).has_ended:
             self.done = state.done
             await asyncio.sleep(pause)
             pause = min(pause * 1.5, _LONGEST_PAUSE)
         return state
 
-    async def _patiently[T](self, ask: Callable[[], Awaitable[T]], *, has_ended: bool = False) -> T:
+    async def _with_retries[T](self, ask: Callable[[], Awaitable[T]], *, has_ended: bool = False) -> T:
         settings, pause, failing_since = self._scope.settings, _FIRST_PAUSE, None
         while True:
             try:

@@ -1,1 +1,0 @@
-"""Sends a run's calls through providers' batch APIs."""
