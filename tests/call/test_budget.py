@@ -1,12 +1,19 @@
 """The budget is a ceiling at any concurrency, and costs count cached tokens rightly."""
 
+import asyncio
 import random
 from collections import Counter
 from fractions import Fraction
 
 import pytest
+from call_scopes import calls_of
+from failover_fakes import until
 
 import forge
+from forge import CallError, Message, Request
+from forge.call.budget import Budget
+from forge.call.scope import CallScope
+from forge.core.settings import Ceilings, Route
 from forge.testing import Answer, Cut, Failure, Usage
 
 JOB = """
@@ -100,3 +107,24 @@ def test_the_budget_is_never_passed_whatever_the_server_does(run, fake_server, t
     result = run(text, fake_server(script), max_concurrent=chance.choice([1, 7, 64]))
     assert f"BUDGET: budget.{name}" in result.stderr
     assert 0 < billed[name] <= top
+
+
+def test_a_call_that_is_called_off_while_it_waits_for_budget_costs_nothing(pipeline, fake_server):
+    server = fake_server(Answer("ok", usage=Usage(1, 1), delay=0.2))
+    request = Request((Message("user", "hi"),), max_tokens=600)
+
+    async def main():
+        async with calls_of(pipeline("steps: {s: {prompt: Hi}}", server, max_concurrent=4)) as scope:
+            scope.budget = Budget(Ceilings(tokens=1000))
+            task = CallScope(scope.service, budget=scope.budget)
+            first = asyncio.create_task(scope.live(request, Route()))
+            await until(lambda: server.calls)
+            waiting = asyncio.create_task(task.live(request, Route()))
+            await asyncio.sleep(0.05)
+            task.halt()
+            await first
+            with pytest.raises(CallError, match="ABORTED"):
+                await waiting
+            return await scope.live(request, Route())
+
+    assert (asyncio.run(main()).text, len(server.calls)) == ("ok", 2)

@@ -78,6 +78,12 @@ def test_metrics_that_fail_on_a_fallback_or_a_refusal(swap, run, fake_server):
     assert result.rows[1]["_forge"]["error"]["code"] == "EMPTY_RESPONSE"
 
 
+def test_metrics_that_exit_end_nothing(swap, run, fake_server):
+    code = "import sys\nclass Mine(Wrapper): attempted = lambda *_: sys.exit(9)"
+    result = run(swap("metrics", code) + ASK, fake_server())
+    assert (result.exit_code, len(result.rows), result.stderr.count("SystemExit")) == (0, 3, 1)
+
+
 def test_metrics_need_only_some_of_the_methods(swap, run, fake_server, tmp_path):
     code = """
     class Mine:

@@ -152,6 +152,8 @@ def test_files_travel_and_the_bytes_events_and_store_are_a_plain_runs(
 
     on_ray, _ = finished(start("--var", "size=2", "--summary", "summary.json"))
     calls, events_on_ray = len(server.calls), events()
+    attempts = [line for line in events_on_ray if line.startswith("attempt-completed")]
+    assert sum(map(events_on_ray.pop, attempts)) == calls
     assert Counter(row["_forge"]["status"] for row in rows_in(on_ray)) == {"ok": 16, "failed": 8}
     assert json.loads((tmp_path / "summary.json").read_text())["models"]["fake"]["calls"] == calls
     assert server.peak_in_flight <= 3

@@ -250,6 +250,12 @@ def test_another_server_with_a_model_of_the_same_name_is_asked_again(run, fake_s
     assert run(pinned, one).rows[0]["s"] == run(pinned, two).rows[0]["s"] == "one"
 
 
+def test_many_rows_warn_once_of_another_server(run, fake_server, write):
+    write("in.jsonl", texts(20))
+    run(ASK, fake_server(kind="ollama", weights="one"))
+    assert run(ASK, fake_server()).stderr.count("are asked again") == 1
+
+
 def test_the_same_weights_elsewhere_or_a_spare_endpoint_cost_nothing(run, fake_server):
     one, two = (fake_server(name, kind="ollama", weights="same") for name in ("one", "two"))
     assert [run("steps: {s: {prompt: Hi}}", each).rows[0]["s"] for each in (one, two)] == ["one", "one"]
@@ -331,3 +337,38 @@ def test_a_store_on_a_network_file_system_has_no_wal(
     assert run("steps: {s: {prompt: Hi}}", server).stdout == run("steps: {s: {prompt: Hi}}", server).stdout
     with closing(sqlite3.connect(tmp_path / ".forge/store.sqlite")) as db:
         assert (db.execute("PRAGMA journal_mode").fetchone() == ("wal",), len(server.calls)) == (is_wal, 1)
+
+
+def damage_table(file, table):
+    with closing(sqlite3.connect(file)) as db:
+        (page,) = db.execute("SELECT rootpage FROM sqlite_schema WHERE name = ?", (table,)).fetchone()
+    with file.open("r+b") as opened:
+        opened.seek((page - 1) * 4096)
+        opened.write(b"\xff" * 4096)
+
+
+def test_a_fresh_run_does_not_take_a_lost_runs_replies_for_its_own(run, fake_server, write, tmp_path):
+    write("in.jsonl", texts(2))
+    server = fake_server(counting)
+    run(ASK, server)
+    damage_table(tmp_path / ".forge/store.sqlite", "runs")
+    assert ("was damaged" in run(ASK, server, "--fresh").stderr, len(server.calls)) == (True, 4)
+
+
+@pytest.mark.parametrize("loses_last_id", [False, True])
+def test_a_claim_on_a_lost_reply_is_not_given_a_new_one(run, fake_server, write, tmp_path, loses_last_id):
+    write("in.jsonl", texts(40))
+    server = fake_server(lambda call: f"{call.prompt} {'long ' * 100}".strip())
+    run(ASK, server, max_concurrent=1)
+    file = tmp_path / ".forge/store.sqlite"
+    data = bytearray(file.read_bytes())
+    page = data.rindex(b"t39 long") // 4096 * 4096
+    data[page : page + 4096] = b"\xff" * 4096
+    file.write_bytes(data)
+    if loses_last_id:
+        damage_table(file, "sqlite_sequence")
+    assert "was damaged" in run(ASK, server, "--limit", 39).stderr
+    write("in.jsonl", [{"text": f"other{n}"} for n in range(10)])
+    run(ASK, server)
+    write("in.jsonl", texts(40))
+    assert [row["s"].split()[0] for row in run(ASK, server).rows] == [f"t{n}" for n in range(40)]

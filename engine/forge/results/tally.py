@@ -21,7 +21,9 @@ class Tally:
             for variant in pipeline.variants
         ]
         self._causes: dict[tuple[str | None, str], Cause] = {}
+        self._first_places: dict[tuple[str | None, str], int] = {}
         self._tool_errors: ToolErrors | None = None
+        self._first_tool_place = 0
         self.done = 0
         self.failed = 0
 
@@ -36,26 +38,28 @@ class Tally:
             combination.ok += 1
         else:
             combination.failed += 1
-            self._add_failure(facts["row"], **facts["error"])
+            self._add_failure(place, facts["row"], **facts["error"])
         for step, entry in facts["steps"].items():
             if "tool_errors" in entry:
-                self._add_tool_error(ToolErrors(step, facts["row"], entry["tool_errors"][0]))
+                self._add_tool_error(place, ToolErrors(step, facts["row"], entry["tool_errors"][0]))
                 break
         by_fallback = is_by_fallback(facts)
         combination.by_fallback += by_fallback
         for check in combination.checks:
             check.count(facts["checks"].get(check.name), by_fallback)
 
-    def _add_failure(self, number: int, step: str | None, code: str, message: str) -> None:
+    def _add_failure(self, place: int, number: int, step: str | None, code: str, message: str) -> None:
         self.failed += 1
         cause = self._causes.setdefault((step, code), Cause(step, code, number, message))
         cause.rows += 1
-        if number < cause.first_row:
+        if place <= self._first_places.get((step, code), place):
+            self._first_places[step, code] = place
             cause.first_row, cause.message = number, message
 
-    def _add_tool_error(self, error: ToolErrors) -> None:
+    def _add_tool_error(self, place: int, error: ToolErrors) -> None:
         earlier = self._tool_errors or error
-        self._tool_errors = min(earlier, error, key=lambda each: each.first_row)
+        if self._tool_errors is None or place < self._first_tool_place:
+            self._tool_errors, self._first_tool_place = error, place
         self._tool_errors.rows = earlier.rows + 1
 
     def summary(self) -> Summary:

@@ -27,11 +27,23 @@ Migration = Callable[[sqlite3.Connection, int], None]
 
 
 class Database:
-    def __init__(self, path: Path | None, version: int, migrate: Migration, *, create: bool = True) -> None:
-        """It lives in memory if it has no path or, without `create`, if it is not there."""
+    def __init__(
+        self,
+        path: Path | None,
+        version: int,
+        migrate: Migration,
+        *,
+        create: bool = True,
+        repairs: Sequence[str] = (),
+    ) -> None:
+        """It lives in memory if it has no path or, without `create`, if it is not there.
+
+        `repairs` are statements that make its tables agree again after damage has lost some rows.
+        """
         self.path = path or _IN_MEMORY
         self._version = version
         self._migrate = migrate
+        self._repairs = repairs
         with self.reporting("open"):
             if path and create:
                 create_private(path)
@@ -113,14 +125,14 @@ class Database:
             with suppress(FileNotFoundError):
                 Path(f"{self.path}{suffix}").rename(f"{aside}{suffix}")
         create_private(self.path)
-        _salvage(aside, self.path)
+        _salvage(aside, self.path, self._repairs)
         log.warning(
             "%s was damaged (%s). It is now %s, and what could be read is kept.", self.path, cause, aside
         )
         self._open()
 
 
-def _salvage(damaged: Path, new: Path) -> None:
+def _salvage(damaged: Path, new: Path, repairs: Sequence[str]) -> None:
     """Copies the tables a few rows at a time, so that a bad page loses only the rows near it."""
     with closing(sqlite3.connect(damaged)) as source, closing(sqlite3.connect(new)) as target, target:
         try:
@@ -138,6 +150,13 @@ def _salvage(damaged: Path, new: Path) -> None:
                         target.execute(
                             f"INSERT OR IGNORE INTO {table} VALUES ({','.join('?' * len(row))})", row
                         )
+        with suppress(sqlite3.DatabaseError):  # So that a lost row's id is not given to another.
+            if last_ids := source.execute("SELECT name, seq FROM sqlite_sequence").fetchall():
+                target.execute("DELETE FROM sqlite_sequence")
+                target.executemany("INSERT INTO sqlite_sequence VALUES (?, ?)", last_ids)
+        for statement in repairs:
+            with suppress(sqlite3.OperationalError):  # An older version may lack the table.
+                target.execute(statement)
 
 
 def _slices(db: sqlite3.Connection, table: str, sql: str, size: int) -> Iterator[tuple[str, Sequence[Any]]]:

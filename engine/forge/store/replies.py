@@ -54,6 +54,11 @@ _TO_VERSION_2 = """
     ALTER TABLE runs ADD bought INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE batch_items ADD request BLOB
 """
+# A new reply or run must not inherit what still points at a lost one.
+_REPAIRS = (
+    "DELETE FROM claims WHERE reply_id NOT IN (SELECT id FROM replies)",
+    "INSERT OR IGNORE INTO runs (id, pipeline, started, finished) SELECT DISTINCT run, '', 0, 1 FROM replies",
+)
 _COLUMNS = "model, asked, revision, weights, server, run, CAST(reply AS BLOB), checksum, shared, id"
 
 
@@ -103,7 +108,9 @@ class Store:
     """Until `begin_run`, nothing that it is given is written."""
 
     def __init__(self, folder: Path | None, pipeline: Path | None, *, create: bool = True) -> None:
-        self.file = Database(folder and folder / "store.sqlite", VERSION, _migrate, create=create)
+        self.file = Database(
+            folder and folder / "store.sqlite", VERSION, _migrate, create=create, repairs=_REPAIRS
+        )
         self.pipeline = _name_of(pipeline, folder) if pipeline and folder else ""
         self.run = 0
         self.failure: SetupError | None = None
