@@ -13,17 +13,25 @@ import forge_schemas
 from forge.commands import main
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 MANUAL = "\n".join(page.read_text("utf-8") for page in PAGES)
 SCHEMA = forge_schemas.load("pipeline")
 
 
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.S | re.M)
+
+
 def samples():
-    """Each block of YAML, less the CI page's jobs."""
+    """Each block of YAML, less the CI jobs."""
     for page in PAGES:
         for number, text in enumerate(re.findall(r"```yaml\n(.*?)```", page.read_text("utf-8"), re.S), 1):
             if not re.search(r"^(jobs|  script):", text, re.M):
-                yield pytest.param(text, id=f"{page.stem}-{number}")
+                yield pytest.param(text, id=f"{name_of(page)}-{number}")
 
 
 def is_complete(sample):
@@ -49,14 +57,19 @@ def options_of(command):
     return {name for each in command.params if isinstance(each, click.Option) for name in each.opts}
 
 
+def links(page):
+    return re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page))
+
+
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("text", list(filter(is_complete, samples())))
 def test_a_complete_pipeline_is_valid(text, write, run_forge, tmp_path):
     write("tickets.csv", "text,expected_topic\nI was charged twice.,billing\n")
+    write("reviews.csv", "text\nIt leaks.\n")
     write("tickets.jsonl", [{"text": "I was charged twice."}])
     shutil.copy(ROOT / "examples/forge-redact/forge_redact.py", tmp_path)
     write("pipeline.yaml", text.replace("plugins: [redact]", "plugins: [forge_redact.py]"))
@@ -71,7 +84,7 @@ def test_a_fragment_fits_the_schema(text):
 
 
 def test_the_settings_quoted_in_prose_fit_the_schema():
-    quoted = re.findall(r"`((?:exports|stages|metrics|files): \{.*?\})`", MANUAL)
+    quoted = re.findall(r"`((?:input|stages|metrics|files): \{.*?\})`", MANUAL)
     quoted += [f"endpoints: {{{line}}}" for line in re.findall(r"`(local: \{.*?\})`", MANUAL)]
     assert len(quoted) > 5
     for text in quoted:
@@ -79,7 +92,7 @@ def test_the_settings_quoted_in_prose_fit_the_schema():
 
 
 def test_the_reference_names_every_key():
-    reference = (ROOT / "docs/pipeline.md").read_text("utf-8")
+    reference = (ROOT / "docs/reference/pipeline.md").read_text("utf-8")
     keys = {key for key, _ in declared_keys(SCHEMA)} - set(SCHEMA["properties"]["stages"]["properties"])
     assert len(keys) > 80
     assert {key for key in keys if f"`{key}`" not in reference} == set()
@@ -104,14 +117,30 @@ def test_the_command_lines_shown_use_real_options():
         assert set(re.findall(r"(?<=[ \[])--?[a-z][\w-]*", rest)) <= options_of(known[name]), name + rest
 
 
-def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text("utf-8")
-    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT).as_posix()})" not in readme] == []
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    listed = {(index.parent / path).resolve() for path, _ in links(index)}
+    assert set(PAGES) - listed == {ROOT / "README.md", index}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "benchmarks/README.md", *sorted(ROOT.glob("examples/*/*.md"))], ids=name_of
+)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+    for path, anchor in links(page):
         target = page.parent / (path or page.name)
-        assert target.exists()
-        assert not anchor or anchor in anchors(target)
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_pages_that_the_product_names_exist():
+    folders = ("engine", "plugins", "schemas", "pipelines", "examples")
+    files = [
+        file
+        for folder in folders
+        for file in (ROOT / folder).rglob("*")
+        if file.suffix in (".py", ".json", ".yaml", ".js")
+    ]
+    named = {page for file in files for page in re.findall(r"\bdocs/[\w/-]+\.md", file.read_text("utf-8"))}
+    assert named
+    assert {page for page in named if not (ROOT / page).exists()} == set()

@@ -14,7 +14,7 @@ from forge import CallError, Source, UsageError, limits, load_yaml
 from forge.steps.answers import AnswerSchema, Miss
 from forge_plugins import forge_readers
 
-MANUAL = (Path(__file__).parents[2] / "docs/limits.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/reference/limits.md").read_text()
 SLOW, BAIT = "^(a|aa)+$", "a" * 80 + "!"
 DRAFT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
 

@@ -1,4 +1,4 @@
-"""The sizes past which forge refuses, so that bad input fails quickly. docs/limits.md lists them."""
+"""The sizes past which forge refuses, so that bad input fails quickly. See docs/reference/limits.md."""
 
 MB = 1024 * 1024
 

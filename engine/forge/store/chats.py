@@ -92,7 +92,7 @@ class ChatMessage(Struct):
     model: str | None = None
     usage: Spent | None = None
     plan: dict[str, Any] | None = None
-    """As in docs/agents.md: title, overview, status and steps."""
+    """As in docs/how-to/use-tools-and-agents.md: title, overview, status and steps."""
     work: list[Work] = []
 
 
