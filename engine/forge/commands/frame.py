@@ -4,9 +4,7 @@ import io
 import os
 import signal
 import sys
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -15,6 +13,7 @@ from typing import Any
 import click
 
 from forge.core.errors import CallError, SetupError, UsageError
+from forge.core.loop import on_signals
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -80,18 +79,6 @@ def _use_utf8() -> None:
                 stream.reconfigure(encoding="utf-8", errors=stream.errors)
             elif stream.writable():
                 stream.reconfigure(errors="backslashreplace")
-
-
-@contextmanager
-def on_signals(handle: Callable[[int], object]) -> Iterator[None]:
-    """Handle SIGINT and SIGTERM, on every platform."""
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, lambda number, _: handle(number)) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 def aligned(rows: list[list[str]]) -> list[str]:

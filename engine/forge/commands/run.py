@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
-from forge.commands.frame import FILE, job_options, on_signals
+from forge.commands.frame import FILE, job_options
 from forge.commands.streams import Streams, spool_streams
-from forge.core.loop import run_loop
+from forge.core.loop import on_signals, run_loop
 
 if TYPE_CHECKING:
     from forge.core.formats import Row

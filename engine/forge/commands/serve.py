@@ -4,8 +4,9 @@ from pathlib import Path
 
 import click
 
-from forge.commands.frame import FILE, export_dotenv, log_option, on_signals, registry_option
+from forge.commands.frame import FILE, export_dotenv, log_option, registry_option
 from forge.commands.streams import spool_streams
+from forge.core.loop import on_signals
 
 
 @click.command()

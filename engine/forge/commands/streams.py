@@ -14,9 +14,10 @@ from typing import Any, Self, TextIO
 
 import click
 
-from forge.commands.frame import Terminated, on_signals
+from forge.commands.frame import Terminated
 from forge.core import limits
 from forge.core.errors import SetupError
+from forge.core.loop import on_signals
 
 _SIGNALS = {128 + number: number for number in (signal.SIGINT, signal.SIGTERM)}
 _SECONDS_AFTER_SIGNAL = 2
