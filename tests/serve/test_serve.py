@@ -18,6 +18,13 @@ from forge.testing import Failure, Silence
 
 CHAT = "/v1/chat/completions"
 KEY = "gateway-key-1234"
+PLUGIN_API = """
+import forge
+
+@forge.hookimpl
+def forge_translation():
+    return {"mine": lambda context: context.builtin("openai")}
+"""
 
 
 class Response(NamedTuple):
@@ -210,6 +217,25 @@ def test_health_follows_the_server(serve, pipeline, fake_server, wait_until):
     assert send(gateway, CHAT, question()).status == 502
     health = send(gateway, "/health").json
     assert (health["status"], health["model_loaded"]) == ("degraded", False)
+
+
+def test_a_dead_server_is_noticed_when_its_api_is_a_plugins(serve, pipeline, fake_server, write, wait_until):
+    write("hooks.py", PLUGIN_API)
+    server = fake_server()
+    path = pipeline("plugins: [hooks.py]", server, api="mine")
+
+    def states(gateway):
+        def shown():
+            return send(gateway, "/api/endpoints").json["endpoints"][0]["health"]
+
+        wait_until(lambda: shown() != "checking")
+        return send(gateway, "/health").json["status"], shown()
+
+    gateway = serve(path)
+    assert states(gateway) == ("ok", "unproven")
+    assert not server.calls
+    server.stop()
+    wait_until(lambda: states(gateway) == ("degraded", "down"))
 
 
 def test_an_edit_reaches_new_calls_and_a_bad_one_does_not(serve, pipeline, fake_server, wait_until):

@@ -20,6 +20,7 @@ from forge.serve.host import HOST, Host
 
 _WAIT_SECONDS = 0.5
 _POLL_SECONDS = 5
+_PROBE_SECONDS = 3
 _NEVER = (-inf, None)
 Found = ServerInfo | CallError | None
 
@@ -79,7 +80,7 @@ async def _state(endpoint: Endpoint, model: str | None, host: Host) -> tuple[boo
     status = service.status(endpoint)
     # One that is out for a model may only have been asked for a name that it lacks.
     is_failing = any(each.state in ("open", "half-open") for each in status.models.values())
-    if is_failing or status.failed_probe:
+    if is_failing or status.failed_probe or await _connection_fault(endpoint, server, service):
         return False, False
     if server is None or model is None:
         return server is not None or endpoint.runtime is not None, False
@@ -88,6 +89,17 @@ async def _state(endpoint: Endpoint, model: str | None, host: Host) -> tuple[boo
     if info := server.find(model):
         return True, info.loaded is not False
     return True, not server.listing_is_complete and model in (endpoint.model, *(endpoint.models or ()))
+
+
+async def _connection_fault(endpoint: Endpoint, found: Found, service: ModelService) -> CallError | None:
+    """Discovery asks nothing of a server whose `api` is a plugin's, so its silence proves nothing."""
+    if endpoint.api is None or not isinstance(found, ServerInfo) or found.models is not None:
+        return None
+    try:
+        await service.http.fetch(endpoint, endpoint.url, timeout=_PROBE_SECONDS)  # Any status will do.
+    except CallError as error:
+        return error if error.unreachable else None
+    return None
 
 
 async def _metrics(request: web.Request) -> web.Response:
@@ -118,6 +130,7 @@ class EndpointPoller:
         service.stages.discovery.forget(endpoint)
         try:
             found: Found = await service.stages.discovery.discover(endpoint)
+            found = await _connection_fault(endpoint, found, service) or found
         except CallError as error:
             found = error
         finally:
