@@ -257,7 +257,7 @@ def test_a_killed_run_collects_from_the_fallback_it_had_reached(
 
 
 def test_progress_names_what_is_waited_for(server, run, monkeypatch):
-    monkeypatch.setattr("forge.commands.progress._SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr("forge.core.limits.PROGRESS_LINE_SECONDS", 0)
     figures = Progress._figures
 
     def release_once_shown(progress):

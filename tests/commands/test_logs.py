@@ -97,8 +97,8 @@ def test_a_download_reports_as_json(run, monkeypatch):
 
 @pytest.fixture
 def frequent_lines(monkeypatch):
-    monkeypatch.setattr("forge.commands.progress._SECONDS_BETWEEN_LINES", 0)
-    monkeypatch.setattr("forge.commands.progress._TICK_SECONDS", 0.01)
+    monkeypatch.setattr("forge.core.limits.PROGRESS_LINE_SECONDS", 0)
+    monkeypatch.setattr("forge.core.limits.PROGRESS_TICK_SECONDS", 0.01)
 
 
 @pytest.fixture

@@ -212,7 +212,7 @@ def test_a_failed_start_gives_its_cause_and_is_not_repeated_at_once(model, log, 
 
 
 def test_a_failed_start_is_tried_again_later(model, monkeypatch):
-    monkeypatch.setattr("forge.runtime.server.RETRY_SECONDS", 0)
+    monkeypatch.setattr("forge.core.limits.RUNTIME_RETRY_SECONDS", 0)
     model.with_name("fail").write_text("busy")
 
     async def scenario(server):

@@ -296,6 +296,24 @@ def test_processes_share_the_file(pipeline, fake_server, spawn_forge, store):
     assert sorted(chats) == ["a" * 20, "b" * 20]
 
 
+def test_a_damaged_file_is_set_aside(chat, fake_server, store, write, tmp_path):
+    write(".forge/chats.sqlite", "not a database " * 100)
+    result = chat(fake_server("Hello"), "hi")
+    assert (result.exit_code, "was damaged" in result.stderr) == (0, True)
+    assert [each.content for each in store.messages(1)] == ["hi", "Hello"]
+    assert len(list(tmp_path.glob(".forge/chats.damaged-*.sqlite"))) == 1
+
+
+@pytest.mark.parametrize("lost", [1, 2])
+def test_a_chat_that_lost_half_an_exchange_carries_on(chat, fake_server, tmp_path, lost):
+    server = fake_server("Hello")
+    chat(server, "one", "two")
+    with closing(sqlite3.connect(tmp_path / ".forge/chats.sqlite")) as db, db:
+        db.execute("DELETE FROM messages WHERE id = ?", (lost,))
+    assert chat(server, "/open 1", "three").exit_code == 0
+    assert [each["content"] for each in server.calls[-1].body["messages"]] == ["two", "Hello", "three"]
+
+
 def test_a_newer_file_is_refused(chat, fake_server, store, tmp_path):
     store.begin()
     with closing(sqlite3.connect(tmp_path / ".forge/chats.sqlite")) as db:

@@ -14,6 +14,9 @@ import openai
 import pytest
 
 from forge.core import limits
+from forge.core.chat import Message, Request
+from forge.core.settings import Route
+from forge.serve.host import Host
 from forge.testing import Failure, Silence
 
 CHAT = "/v1/chat/completions"
@@ -23,7 +26,7 @@ import forge
 
 @forge.hookimpl
 def forge_translation():
-    return {"mine": lambda context: context.builtin("openai")}
+    return {"mine": lambda context: context.builtin()}
 """
 
 
@@ -210,7 +213,7 @@ def test_health_follows_the_server(serve, pipeline, fake_server, wait_until):
     gateway = serve(pipeline("", server, retries=0))
     health = send(gateway, "/health").json
     assert (health["status"], health["model_id"], health["model_loaded"]) == ("ok", "fake", False)
-    assert health["uptime_secs"] >= 0
+    wait_until(lambda: send(gateway, "/health").json["uptime_secs"] > health["uptime_secs"])
     assert answer(gateway) == "Hello"
     assert send(gateway, "/health").json["model_loaded"] is True
     server.stop()
@@ -340,12 +343,29 @@ def test_a_budget_in_dollars_needs_a_known_cost(serve, pipeline, fake_server):
     assert send(gateway, CHAT, question(max_tokens=5)).status == 200
 
 
-@pytest.mark.parametrize(("given", "seconds"), [("{}", 10), ("{max_wait: 3}", 3)])
-def test_the_wait_behind_other_work_is_bounded(pipeline, fake_server, given, seconds):
-    from forge.serve.host import Host
+@pytest.mark.parametrize(
+    ("default", "given", "order"),
+    [(0, "{}", "aba"), (0, "{max_wait: 60}", "aab"), (60, "{max_wait: 0}", "aba")],
+)
+def test_the_wait_behind_other_work_is_bounded(pipeline, fake_server, monkeypatch, default, given, order):
+    """Calls with one prefix go together, unless another has waited too long."""
+    monkeypatch.setattr(limits, "GATEWAY_MAX_WAIT_SECONDS", default)
+    release = threading.Event()
+    server = fake_server(held_until(release))
+    path = pipeline(f"stages: {{semaphore: {{uses: default, with: {given}}}}}", server, max_concurrent=1)
+    host = Host(path, None)
 
-    path = pipeline(f"stages: {{semaphore: {{uses: default, with: {given}}}}}", fake_server())
-    assert Host(path, None).service.stages.semaphore._max_wait == seconds
+    async def ask_in_turn():
+        async with host.service, asyncio.timeout(30), asyncio.TaskGroup() as calls:
+            for number, letter in enumerate("aba"):
+                request = Request((Message("user", f"{letter * 2000} {number}"),))
+                calls.create_task(host.calls.live(request, Route("fake")))
+                while not server.calls or host.service.stages.semaphore.waiting("main") < number:
+                    await asyncio.sleep(0.005)
+            release.set()
+
+    asyncio.run(ask_in_turn())
+    assert "".join(call.prompt[0] for call in server.calls) == order
 
 
 def test_a_task_runs_afresh_and_leaves_nothing(serve, pipeline, fake_server, write, tmp_path):

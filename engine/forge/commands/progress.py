@@ -8,13 +8,11 @@ from datetime import timedelta
 
 from forge.call.scope import ScopeStatus
 from forge.commands.logs import logs_as_json
+from forge.core import limits
 from forge.core.text import printable
 from forge.runs.execution import Execution
 
 log = logging.getLogger("forge")
-
-_TICK_SECONDS = 0.25
-_SECONDS_BETWEEN_LINES = 15
 
 
 class Progress:
@@ -22,20 +20,20 @@ class Progress:
         self._execution = execution
         self._started = time.monotonic()
         self._reused_rows = 0
-        self._is_still = False
+        self._is_idle = False
 
     async def show(self, *, rows_go_to_terminal: bool) -> None:
         """Runs until it is cancelled."""
         if sys.stderr.isatty() and not rows_go_to_terminal and not logs_as_json():
             await self._bar()
-        next_line = self._started + _SECONDS_BETWEEN_LINES
+        next_line = self._started + limits.PROGRESS_LINE_SECONDS
         while True:
             await self._tick()
             if time.monotonic() >= next_line:
-                next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+                next_line = time.monotonic() + limits.PROGRESS_LINE_SECONDS
                 tally = self._execution.tally
                 counts = {"done": tally.done, "failed": tally.failed, "rows": self._execution.job.size}
-                data = {"event": "progress", **counts, "waiting": self._hold_up()}
+                data = {"event": "progress", **counts, "waiting": self._waiting_for()}
                 log.info("%s", self._figures(), extra={"data": data})
 
     async def _bar(self) -> None:
@@ -56,8 +54,8 @@ class Progress:
 
     async def _tick(self) -> None:
         before = self._work_done()
-        await asyncio.sleep(_TICK_SECONDS)
-        self._is_still = self._work_done() == before
+        await asyncio.sleep(limits.PROGRESS_TICK_SECONDS)
+        self._is_idle = self._work_done() == before
         if not (calls := self._calls()).attempts:
             # Rows from the store, and a model's download, say nothing of how long the rest will take.
             self._reused_rows = self._execution.tally.done
@@ -70,19 +68,21 @@ class Progress:
     def _figures(self) -> str:
         tally, size = self._execution.tally, self._execution.job.size
         parts = [f"{tally.done:,}/{size:,} rows"]
-        if hold_up := self._hold_up():
+        if waited_for := self._waiting_for():
             # The pace so far says nothing of when the wait will end.
-            return f"{parts[0]}, {tally.failed:,} failed, waiting for {hold_up}"
-        if rate := (tally.done - self._reused_rows) / max(time.monotonic() - self._started, _TICK_SECONDS):
+            return f"{parts[0]}, {tally.failed:,} failed, waiting for {waited_for}"
+        if rate := (tally.done - self._reused_rows) / max(
+            time.monotonic() - self._started, limits.PROGRESS_TICK_SECONDS
+        ):
             parts.append(f"{rate:,.1f}/s" if rate >= 1 else f"{rate * 60:.1f}/min")
             parts.append(f"{timedelta(seconds=round((size - tally.done) / rate))} left")
         parts.append(f"{tally.failed:,} failed")
         parts.append(f"{self._calls().in_flight} in flight")
         return ", ".join(parts)
 
-    def _hold_up(self) -> str | None:
+    def _waiting_for(self) -> str | None:
         """What the run waits for, if it stood still for a tick: the gap between two calls is no wait."""
-        cause = self._calls().waiting_for if self._is_still else None
+        cause = self._calls().waiting_for if self._is_idle else None
         return cause and printable(cause)
 
     def _calls(self) -> ScopeStatus:

@@ -11,6 +11,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from forge.core import limits
 from forge.core.errors import CallError
 from forge.core.settings import RuntimeSpec
 from forge.runtime.child import POLL_SECONDS, Child
@@ -22,7 +23,6 @@ from forge.runtime.pull import ensure_model
 Status = Literal["stopped", "starting", "loading", "ready", "degraded", "stopping", "error"]
 log = logging.getLogger("forge")
 LOAD_SECONDS = 600
-RETRY_SECONDS = 5
 """How long a failed start is the answer to every call, before one of them tries again."""
 _BAD_MODEL = re.compile(r"(error loading model|failed to load multimodal model|gguf_init\w*: ).*")
 _NO_MEMORY = re.compile(r"(failed|unable) to allocate|out of memory|cannot allocate", re.IGNORECASE)
@@ -125,7 +125,7 @@ class EmbeddedServer:
             return self._running.address
         self.last_error = failure.message
         self._phase = "degraded" if is_restart and failure.unreachable else "error"
-        self._retry_at = time.monotonic() + RETRY_SECONDS
+        self._retry_at = time.monotonic() + limits.RUNTIME_RETRY_SECONDS
         return failure
 
     async def _clear_dead_server(self) -> None:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from forge.call.budget import Budget
 from forge.call.scope import CallScope
 from forge.call.service import ModelService
+from forge.core import limits
 from forge.core.errors import ForgeError
 from forge.core.settings import DEFAULT, Ceilings, StageChoice
 from forge.core.text import scrubbed_as_logged
@@ -23,8 +24,6 @@ from forge.serve.catalogue import Admission
 from forge.serve.managed import ManagedModel
 
 KEY_VARIABLE = "FORGE_API_KEY"
-_FAIR = {"max_wait": 10, "start_at": 16}
-"""Else grouping by model or prefix could starve a caller, and the first long reply would hold up all."""
 log = logging.getLogger("forge")
 _POLL_SECONDS = 0.25
 _FIXED_AT_START = ("stages", "metrics", "plugins", "budget")
@@ -84,9 +83,11 @@ HOST = web.AppKey("host", Host)
 
 
 def _callers_scope(config: Config) -> CallScope:
+    # Else grouping by model or prefix could starve a caller, and the first long reply would hold up all.
+    fair = {"max_wait": limits.GATEWAY_MAX_WAIT_SECONDS, "start_at": 16}
     choice = config.stages.get("semaphore", StageChoice())
-    options = {**_FAIR, **choice.options} if choice.uses == DEFAULT else choice.options
-    stages = config.stages | {"semaphore": replace(choice, options=options, builtin_options=_FAIR)}
+    options = {**fair, **choice.options} if choice.uses == DEFAULT else choice.options
+    stages = config.stages | {"semaphore": replace(choice, options=options, builtin_options=fair)}
     ceilings = config.document.data.get("budget")
     budget = Budget(convert(ceilings, Ceilings, strict=False)) if ceilings else None
     return CallScope(ModelService(config.settings, stages, config.plugins), budget=budget)
