@@ -26,9 +26,9 @@ PROMPT_CACHE_MIB = 2048
 """llama.cpp's own 8 GiB is too much of a laptop's memory."""
 DEFAULT_WINDOW = 4096
 DEFAULT_SLOTS = 4
-_QUERY = ("nvidia-smi", "--query-gpu=name,memory.total,memory.free", "--format=csv,noheader,nounits")
+_GPU_QUERY = ("nvidia-smi", "--query-gpu=name,memory.total,memory.free", "--format=csv,noheader,nounits")
 _MIB = 2**20
-_RESERVE = 1024 * _MIB
+_GPU_RESERVE = 1024 * _MIB
 """For the driver and compute buffers, on each GPU."""
 _CONTEXT_SHARE = 0.2
 """A rough allowance for a layer's share of the context, against its weights."""
@@ -123,7 +123,9 @@ class Gpu(Struct, frozen=True):
 
 def find_gpus() -> list[Gpu]:
     try:
-        shown = subprocess.run(_QUERY, capture_output=True, encoding="utf-8", timeout=10, check=True).stdout
+        shown = subprocess.run(
+            _GPU_QUERY, capture_output=True, encoding="utf-8", timeout=10, check=True
+        ).stdout
     except OSError, subprocess.SubprocessError:
         return []
     rows = ([cell.strip() for cell in line.rsplit(",", 2)] for line in shown.splitlines())
@@ -144,5 +146,5 @@ def suggest_layers(gpus: list[Gpu], model: LocalModel | None) -> int | None:
         return None
     layers = blocks + 1  # llama.cpp counts the output layer too.
     needed = sum(file.stat().st_size for file in model.files) * (1 + _CONTEXT_SHARE)
-    room = sum(max(0, gpu.total_bytes - _RESERVE) for gpu in gpus)
+    room = sum(max(0, gpu.total_bytes - _GPU_RESERVE) for gpu in gpus)
     return min(layers, int(layers * room / needed))
