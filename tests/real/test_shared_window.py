@@ -21,7 +21,8 @@ def test_prompts_that_fit_only_one_at_a_time_are_all_answered(
         *("--port", server.port, "--ctx-size", 2048, "--threads", 1),
     )
     wait_until(lambda: server.answers("/health"), 180)
-    write("in.jsonl", [{"text": f"{word} " * 1100 + "\nWhat is the capital of France?"} for word in WORDS])
+    stories = [f"The {word} was there on the day that we came home. " * 100 for word in WORDS]
+    write("in.jsonl", [{"text": f"{story}\n\nWhat is the capital of France?"} for story in stories])
     result = run(PIPELINE, server, model=server.model)
     assert "Context size has been exceeded" in server.log.read_text(errors="replace")
     assert [row["_forge"]["status"] for row in result.rows] == ["ok"] * 6, result.stderr
