@@ -71,17 +71,17 @@ def forge_filters() -> Offers:
 @hookimpl
 def forge_readers() -> Offers:
     return _offer(
-        csv="formats.delimited:CsvReader",
-        tsv="formats.delimited:TsvReader",
-        jsonl="formats.jsonl:JsonlReader",
-        ndjson="formats.jsonl:JsonlReader",
+        csv="formats.delimited:csv_reader",
+        tsv="formats.delimited:tsv_reader",
+        jsonl="formats.json:JsonlReader",
+        ndjson="formats.json:JsonlReader",
         json="formats.json:JsonReader",
-        yaml="formats.yaml:YamlReader",
-        yml="formats.yaml:YamlReader",
+        yaml="formats.text:YamlReader",
+        yml="formats.text:YamlReader",
         txt="formats.text:TextReader",
         text="formats.text:TextReader",
         md="formats.text:MarkdownReader",
-        xlsx="formats.xlsx_reader:XlsxReader",
+        xlsx="formats.xlsx:XlsxReader",
         parquet="formats.parquet:ParquetReader",
     )
 
@@ -89,10 +89,10 @@ def forge_readers() -> Offers:
 @hookimpl
 def forge_writers() -> Offers:
     return _offer(
-        jsonl="formats.jsonl:JsonlWriter",
-        ndjson="formats.jsonl:JsonlWriter",
-        csv="formats.delimited:CsvWriter",
-        tsv="formats.delimited:TsvWriter",
-        xlsx="formats.xlsx_writer:XlsxWriter",
+        jsonl="formats.json:JsonlWriter",
+        ndjson="formats.json:JsonlWriter",
+        csv="formats.delimited:csv_writer",
+        tsv="formats.delimited:tsv_writer",
+        xlsx="formats.xlsx:XlsxWriter",
         parquet="formats.parquet:ParquetWriter",
     )

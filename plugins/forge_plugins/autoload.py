@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from forge import Autoload, CallError, Discovery, ModelInfo, StageContext, Target
-from forge_plugins.discovery.asking import Answer, Line, dig, entries, text
-from forge_plugins.discovery.llama import READY_STATES
+from forge_plugins.discovery.listings import READY_STATES
+from forge_plugins.discovery.probes import ProbeClient, ProbeReply, dig, entries, text
 
 _log = logging.getLogger("forge")
 
@@ -67,12 +67,14 @@ class NativeAutoload:
 
     async def _load(self, target: Target, model: ModelInfo, deadline: float) -> bool:
         endpoint = target.endpoint
-        line = Line(self._http, endpoint, max(endpoint.timeout.total, self._options.deadline_seconds))
+        client = ProbeClient(
+            self._http, endpoint, max(endpoint.timeout.total, self._options.deadline_seconds)
+        )
         _log.info("Loading %s on %s", target.model, endpoint.id)
-        answer = await request_load(line, target, model)
+        answer = await request_load(client, target, model)
         if target.server.kind == "llama-router":
             # The router refuses a load that another client began, and that one is as good.
-            fault = await self._await_router(line, model, deadline)
+            fault = await self._await_router(client, model, deadline)
             if fault and answer.body is None:
                 fault = answer.error().message
         elif answer.body is None:
@@ -84,13 +86,13 @@ class NativeAutoload:
             _log.warning("Could not load %s on %s (%s); asking it anyway", target.model, endpoint.id, fault)
         return not fault
 
-    async def _await_router(self, line: Line, model: ModelInfo, deadline: float) -> str | None:
+    async def _await_router(self, client: ProbeClient, model: ModelInfo, deadline: float) -> str | None:
         """Reads the state itself, since ModelInfo cannot tell a failed load from a slow one."""
         while True:
-            listed = entries((await line.native("/models")).body, "data", "id")
+            listed = entries((await client.native("/models")).body, "data", "id")
             state = dig(listed, model.id, "status", "value")
             if state in READY_STATES:
-                self._discovery.forget(line.endpoint)
+                self._discovery.forget(client.endpoint)
                 return None
             if state == "unloaded":
                 return "the router's load failed"
@@ -114,21 +116,21 @@ class NativeAutoload:
             await asyncio.sleep(self._options.poll_seconds)
 
 
-async def request_load(line: Line, target: Target, model: ModelInfo) -> Answer:
+async def request_load(client: ProbeClient, target: Target, model: ModelInfo) -> ProbeReply:
     """Asks for the model as the chat call will want it, so that the call does not load it again."""
     body: dict[str, Any] = {"model": model.id}
     window = target.settings.context_window
     if target.server.kind == "llama-router":
-        return await line.native("/models/load", body)
+        return await client.native("/models/load", body)
     if target.server.kind == "lmstudio":
         if window:
             body["context_length"] = min(window, model.max_window or window)
-        return await line.native("/api/v1/models/load", body)
+        return await client.native("/api/v1/models/load", body)
     if target.api == "ollama":
         body |= {"truncate": False, "shift": False}
         if window:
             body["options"] = {"num_ctx": window}
-    return await line.native("/api/generate", body | {"stream": False})
+    return await client.native("/api/generate", body | {"stream": False})
 
 
 def _is_ready(target: Target, model: ModelInfo) -> bool:

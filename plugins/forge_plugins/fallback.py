@@ -39,11 +39,17 @@ class PriorityFallback:
         return _DECISIONS.get(error.code, Decision.FAIL)
 
 
-class NoFallback(PriorityFallback):
+class NoFallback:
     """Retries, but asks only the first pool."""
 
+    def __init__(self, context: StageContext[Fallback]) -> None:
+        self._usual = PriorityFallback(context)
+
+    def decide(self, error: CallError) -> Decision:
+        return self._usual.decide(error)
+
     def chain(self, route: Route, settings: Settings) -> Chain:
-        return super().chain(route, settings)[:1]
+        return self._usual.chain(route, settings)[:1]
 
     def overflow_chain(self, model: str, route: Route, settings: Settings) -> Chain:
         return []

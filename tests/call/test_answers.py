@@ -84,7 +84,7 @@ def test_a_listed_model_answers_only_for_itself_or_a_router(run, fake_server, as
 def test_vllm_may_answer_with_another_name_of_the_same_weights(run, fake_server, monkeypatch, root, code):
     roots = {"first": "org/base", "second": root}
     monkeypatch.setattr(
-        "forge.testing.kinds.vllm.VLLM.describe",
+        "forge.testing.kinds.engines.VLLM.describe",
         lambda _, name: {"id": name, "object": "model", "owned_by": "vllm", "root": roots[name]},
     )
     server = fake_server(Answer("hi", model="first"), "vllm", models=list(roots))

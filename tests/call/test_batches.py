@@ -9,8 +9,7 @@ import pytest
 import forge
 from forge.commands.progress import Progress
 from forge.testing import Answer, Drop, Failure, Raw, Stall
-from forge_plugins.dialects.anthropic.batches import AnthropicBatches
-from forge_plugins.dialects.openai.batches import OpenAIBatches
+from forge_plugins.dialects.batches import AnthropicBatches, OpenAIBatches
 
 ONE_STEP = """
 input: [{n: 1}, {n: 2}, {n: 3}]

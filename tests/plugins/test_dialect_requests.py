@@ -23,7 +23,7 @@ from forge import (
     ToolCall,
     ToolSpec,
 )
-from forge_plugins.dialects.addresses import api_url, key_headers
+from forge.dialects import api_url, key_headers
 from forge_plugins.dialects.anthropic import AnthropicDialect
 from forge_plugins.dialects.ollama import OllamaDialect
 from forge_plugins.dialects.openai import OpenAIDialect

@@ -140,7 +140,7 @@ def test_json_numbers(read):
 def test_json_is_the_same_wherever_the_buffer_ends(read, monkeypatch):
     rows = [{"n": -1.5e-7, "t": '😀"\\' * 9, "ok": False, "none": None}] * 3
     for chunk in range(1, 90):
-        monkeypatch.setattr("forge_plugins.formats.json._CHUNK", chunk)
+        monkeypatch.setattr("forge_plugins.formats.json.CHUNK_CHARS", chunk)
         assert read("json", json.dumps({"n": 1.25e30, "rows": rows})) == rows
 
 

@@ -1,5 +1,8 @@
 import json
+import os
 import random
+import subprocess
+import sys
 import time
 import zipfile
 
@@ -113,13 +116,13 @@ def test_xlsx_limits_lose_nothing(write, monkeypatch):
     assert read(write("xlsx", longest)) == longest
     with pytest.raises(SetupError, match=r"'a' in row 1 has 32,768 .*\.jsonl"):
         write("xlsx", [{"a": "😀" * 16_384}])
-    monkeypatch.setattr("forge_plugins.formats.xlsx_writer.MAX_ROWS", 3)
+    monkeypatch.setattr("forge_plugins.formats.xlsx.MAX_ROWS", 3)
     with pytest.raises(SetupError, match="3 rows"):
         write("xlsx", [{"a": 1}] * 3)
 
 
 def test_parquet_types_come_from_all_rows(write, monkeypatch):
-    monkeypatch.setattr("forge_plugins.formats.parquet._GROUP_BYTES", 100)
+    monkeypatch.setattr("forge_plugins.formats.parquet.GROUP_BYTES", 100)
     rows = [{"n": 1, "o": None, "mixed": 1}] * 20 + [{"n": 0.5, "o": {"tags": ["a"]}, "mixed": "1"}]
     path = write("parquet", rows)
     assert pq.ParquetFile(path).num_row_groups > 1
@@ -132,10 +135,44 @@ def test_no_rows(write, kind):
     assert read(write(kind, [])) == []
 
 
-@pytest.mark.parametrize("kind", ["csv", "xlsx", "parquet"])
-def test_the_same_rows_give_the_same_bytes(write, kind):
-    rows = [{"a": {"b": 1, "c": ["x"]}}]
-    assert write(kind, rows).read_bytes() == write(kind, rows).read_bytes()
+WRITE_AT = """
+import datetime, pathlib, sys, time
+
+moment, localtime, gmtime = float(sys.argv[1]), time.localtime, time.gmtime
+time.time = lambda: moment
+time.localtime = lambda seconds=None: localtime(moment if seconds is None else seconds)
+time.gmtime = lambda seconds=None: gmtime(moment if seconds is None else seconds)
+
+import pyarrow.parquet  # Its C code needs the real class.
+
+class Datetime(datetime.datetime):
+    @classmethod
+    def now(cls, tz=None):
+        return cls.fromtimestamp(moment, tz)
+
+datetime.datetime = Datetime
+
+from forge import RowFile
+from forge_plugins import forge_writers
+
+for kind, writer in forge_writers().items():
+    writer().write(RowFile(pathlib.Path("../spool")), pathlib.Path(f"out.{kind}"))
+"""
+
+
+def test_the_same_rows_give_the_same_bytes_whatever_the_clock_and_hash_seed(tmp_path):
+    rows = [{"a": {"b": 1, "c": ["x"]}}, {"a": dict.fromkeys("defghijk", 2), **dict.fromkeys("lmnopq", "y")}]
+    (tmp_path / "spool").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    def written(moment, seed, zone):
+        (folder := tmp_path / seed).mkdir()
+        env = os.environ | {"PYTHONHASHSEED": seed, "TZ": zone}
+        subprocess.run([sys.executable, "-c", WRITE_AT, str(moment)], cwd=folder, env=env, check=True)
+        return {path.suffix[1:]: path.read_bytes() for path in folder.iterdir()}
+
+    first = written(1_000_000_000, "1", "UTC0")
+    assert first.keys() == forge_writers().keys()
+    assert first == written(2_000_000_001, "2", "JST-9")
 
 
 def test_xlsx_holds_no_current_time(write):

@@ -92,7 +92,7 @@ def test_a_request_above_the_accounts_tokens_a_minute_is_not_retried(run, fake_s
 
 
 def test_openrouter_may_neither_shorten_a_prompt_nor_ignore_a_setting(run, fake_server, monkeypatch):
-    monkeypatch.setattr("forge_plugins.discovery.compatible.hosted_kind", lambda _: "openrouter")
+    monkeypatch.setattr("forge_plugins.discovery.listings.hosted_kind", lambda _: "openrouter")
     listing = {"data": [{"id": "fake", "supported_parameters": ["temperature"]}]}
     server = fake_server("Yes", routes={"GET /v1/models": listing})
     assert codes(run("steps: {a: {prompt: Hi, seed: 1}}", server)) == ["INVALID_REQUEST"]

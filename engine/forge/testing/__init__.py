@@ -1,7 +1,8 @@
 """A scriptable fake model server. The pytest fixtures are in `forge.testing.fixtures`."""
 
-from forge.testing.answers import (
+from forge.testing.script import (
     Answer,
+    Call,
     Cut,
     Drop,
     Failure,
@@ -14,7 +15,6 @@ from forge.testing.answers import (
     ToolCall,
     Usage,
 )
-from forge.testing.calls import Call
 from forge.testing.server import FakeServer
 
 __all__ = [

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING
 import msgspec
 from aiohttp import web
 
-from forge.testing.answers import Raw
-from forge.testing.calls import Json, to_json
 from forge.testing.kinds.generic import Refusal
+from forge.testing.script import Json, Raw, to_json
 
 if TYPE_CHECKING:
     from forge.testing.server import FakeServer

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from forge.testing.answers import (
+from forge.testing.kinds.generic import Generic
+from forge.testing.script import (
     Action,
     Answer,
+    Call,
     Cut,
     Failure,
     KeepAlive,
@@ -18,10 +20,9 @@ from forge.testing.answers import (
     Stall,
     StreamError,
     Usage,
+    to_json,
 )
-from forge.testing.calls import Call, to_json
-from forge.testing.kinds.generic import Generic
-from forge.testing.wires.base import Wire
+from forge.testing.wires import Wire
 
 JSON_TYPE = "application/json"
 

@@ -7,8 +7,8 @@ from typing import Any
 from msgspec import json, structs
 
 from forge import Effort, Image, Message, Request, Target, ToolCall, ToolSpec
-from forge_plugins.dialects.failures import BAD_JSON
-from forge_plugins.dialects.refusals import Refused, leave_out
+from forge.dialects import BAD_JSON
+from forge_plugins.dialects.learning import Refused, leave_out
 
 _TOKENS_OF_EFFORT: dict[Effort, int] = {
     "none": 0,

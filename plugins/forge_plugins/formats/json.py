@@ -1,17 +1,50 @@
-"""A JSON list of rows, read an item at a time."""
+"""JSON Lines, and a JSON list of rows that is read an item at a time."""
 
+import json
+import math
 import re
+import shutil
 from collections import deque
 from collections.abc import Iterator
 from json import JSONDecodeError
+from pathlib import Path
 from typing import Any, TextIO
 
-from forge import Row, Source, UsageError, limits
-from forge_plugins.formats.items import only_list, rows_of
-from forge_plugins.formats.json_values import PARSE_ERRORS, JsonParser, not_json
-from forge_plugins.formats.reading import open_text, refusal, too_large
+import msgspec
 
-_CHUNK = 64 * 1024
+from forge import Row, RowFile, Source, UsageError, limits
+from forge_plugins.formats.reading import filled_lines, only_list, open_text, refusal, rows_of, too_large
+
+_LINES_FIX = "Each line must be one whole JSON value. If the file is one JSON list, set `format: json`."
+
+
+class JsonlReader:
+    def rows(self, source: Source) -> Iterator[Row]:
+        return rows_of(_values(source), source)
+
+    def load(self, source: Source) -> list[Any]:
+        return [value for _, value in _values(source)]
+
+
+class JsonlWriter:
+    def write(self, rows: RowFile, path: Path) -> None:
+        shutil.copyfile(rows.path, path)
+
+
+def _values(source: Source) -> Iterator[tuple[int, Any]]:
+    parser = _JsonParser()
+    for number, line in filled_lines(source):
+        text = line.strip()
+        try:
+            value, end = parser.value_at(text, 0)
+        except _PARSE_ERRORS as error:
+            raise _not_json(source, number, error, _LINES_FIX) from None
+        if end < len(text):
+            raise refusal(source, number, f"not JSON: {text[end : end + 20]!r} follows the value", _LINES_FIX)
+        yield number, value
+
+
+CHUNK_CHARS = 64 * 1024
 _MARGIN = 16
 """A result this near the end of the buffer may come from a number, word or escape cut in two."""
 _SPACE = re.compile(r"[ \t\n]*")
@@ -50,7 +83,7 @@ class _Scanner:
     def __init__(self, text: TextIO, source: Source) -> None:
         self._text = text
         self._source = source
-        self._parser = JsonParser()
+        self._parser = _JsonParser()
         self._buffer = ""
         self._at = 0
         self._line = 1
@@ -72,9 +105,9 @@ class _Scanner:
                 cut = error.msg.startswith("Unterminated") or error.pos + _MARGIN > len(self._buffer)
                 if not (cut and self._read_more()):
                     self._advance(error.pos)
-                    raise not_json(self._source, self._line, error, _FIX) from None
-            except PARSE_ERRORS as error:
-                raise not_json(self._source, self._line, error, _FIX) from None
+                    raise _not_json(self._source, self._line, error, _FIX) from None
+            except _PARSE_ERRORS as error:
+                raise _not_json(self._source, self._line, error, _FIX) from None
             else:
                 if end + _MARGIN <= len(self._buffer) or not self._read_more():
                     self._advance(end)
@@ -134,10 +167,63 @@ class _Scanner:
     def _read_more(self) -> bool:
         """Doubles what is held, so that parsing a long value again stays linear."""
         held = len(self._buffer) - self._at
-        room = limits.ROW_BYTES + _CHUNK - held
+        room = limits.ROW_BYTES + CHUNK_CHARS - held
         if room <= 0:
             raise too_large(self._source, self._line)
-        more = self._text.read(min(max(_CHUNK, held), room))
+        more = self._text.read(min(max(CHUNK_CHARS, held), room))
         if more:
             self._buffer, self._at = self._buffer[self._at :] + more, 0
         return bool(more)
+
+
+_PARSE_ERRORS = (ValueError, RecursionError)
+
+
+def plain_float(number: float) -> float | str | None:
+    """JSON has no NaN, which marks a missing value, and no infinity."""
+    if math.isfinite(number):
+        return number
+    return None if math.isnan(number) else json.dumps(number)
+
+
+class _JsonParser:
+    """Parses JSON that people and their tools wrote.
+
+    msgspec cannot do this job: it refuses NaN, lets a repeated key overwrite the first, and cannot stop
+    after one value of a longer text.
+    """
+
+    def __init__(self) -> None:
+        self._decoder = json.JSONDecoder(
+            object_pairs_hook=_object,
+            parse_float=lambda text: number if math.isfinite(number := float(text)) else text,
+            parse_constant=lambda text: plain_float(float(text)),
+        )
+
+    def value_at(self, text: str, start: int) -> tuple[Any, int]:
+        """The value that begins at `start`, and where it ends. Raises one of _PARSE_ERRORS."""
+        value, end = self._decoder.raw_decode(text, start)
+        if text.find("\\u", start, end) >= 0:
+            msgspec.json.encode(value)  # Refuses half a surrogate pair, which no server could be sent.
+        return value, end
+
+
+def _not_json(source: Source, line: int, error: Exception, fix: str) -> UsageError:
+    if isinstance(error, json.JSONDecodeError):
+        return refusal(source, line, f"not JSON: {error.msg.removesuffix(' at')}", fix)
+    if isinstance(error, RecursionError):
+        return refusal(source, line, "this value is nested too deeply", "Flatten it.")
+    if isinstance(error, UnicodeError):
+        return refusal(source, line, "a \\u escape is half of a character", "Complete it or remove it.")
+    return refusal(source, line, str(error), "Correct this value.")
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        seen = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise ValueError(f"the key '{key}' is given twice in one object")
+            seen.add(key)
+    return result

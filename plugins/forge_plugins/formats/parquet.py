@@ -11,23 +11,19 @@ from typing import Any
 from msgspec import json, to_builtins
 
 from forge import Row, RowFile, Source, limits
-from forge_plugins.formats.extras import require
-from forge_plugins.formats.json_values import plain_float
-from forge_plugins.formats.parquet_shape import JSON_MARK, Shape
-from forge_plugins.formats.reading import check_unpacked, refusal, unreadable
+from forge_plugins.formats.json import plain_float
+from forge_plugins.formats.reading import check_unpacked, refusal, require, unreadable
+from forge_plugins.formats.tables import MOST_FIELDS
 
 _READ_ROWS = 256
 _FEWEST_READ_ROWS = 8
-_GROUP_BYTES = 4 * limits.MB
+GROUP_BYTES = 4 * limits.MB
 
 
-class _Parquet:
+class ParquetReader:
     def __init__(self) -> None:
-        self._arrow = require("pyarrow", "parquet", "Parquet")
-        self._parquet = require("pyarrow.parquet", "parquet", "Parquet")
+        self._arrow, self._parquet = _libraries()
 
-
-class ParquetReader(_Parquet):
     def rows(self, source: Source) -> Iterator[Row]:
         try:
             with (
@@ -65,7 +61,7 @@ class ParquetReader(_Parquet):
 
     def _present_converter(self, field: Any) -> Callable[[Any], Any]:
         kind, types = field.type, self._arrow.types
-        if JSON_MARK.items() <= (field.metadata or {}).items():
+        if _JSON_MARK.items() <= (field.metadata or {}).items():
             return json.decode
         if types.is_struct(kind):
             fields = {child.name: self._converter(child) for child in kind}
@@ -79,15 +75,22 @@ class ParquetReader(_Parquet):
         return _plain
 
 
-class ParquetWriter(_Parquet):
+class ParquetWriter:
+    def __init__(self) -> None:
+        self._arrow, self._parquet = _libraries()
+
     def write(self, rows: RowFile, path: Path) -> None:
-        shape = Shape()
+        shape = _Shape()
         for row in rows:
             shape.add(row)
         schema = self._arrow.schema(shape.fields(self._arrow))
         with path.open("wb") as stream, self._parquet.ParquetWriter(stream, schema) as file:
             for group in _groups(rows):
                 file.write_table(self._arrow.Table.from_pylist(list(map(shape.stored, group)), schema))
+
+
+def _libraries() -> tuple[Any, Any]:
+    return require("pyarrow", "parquet", "Parquet"), require("pyarrow.parquet", "parquet", "Parquet")
 
 
 def _batch_rows(metadata: Any, source: Source) -> int:
@@ -107,7 +110,7 @@ def _groups(rows: RowFile) -> Iterator[list[Row]]:
     for row in rows:
         group.append(row)
         size += len(json.encode(row))
-        if size >= _GROUP_BYTES:
+        if size >= GROUP_BYTES:
             yield group
             group, size = [], 0
     if group:
@@ -133,3 +136,77 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_plain, value))
     return {key: _plain(item) for key, item in value.items()} if isinstance(value, dict) else str(value)
+
+
+# Finds a Parquet type that holds every value of a column without loss.
+
+_JSON_MARK = {b"forge.encoding": b"json"}
+"""Field metadata: the values fit no one type, so each is stored as JSON text."""
+
+_DEEPEST = 24
+_SCALARS = {bool: "bool", int: "int64", float: "double", str: "string"}
+
+
+class _Shape:
+    """What has been seen at one place in the rows."""
+
+    def __init__(self, depth: int = 0) -> None:
+        self._depth = depth
+        self._kind: type | None = None
+        self._mixed = False
+        self._largest_integer = 0
+        self._children: dict[str, _Shape] = {}
+
+    def add(self, value: Any) -> None:
+        if value is None or self._mixed:
+            return
+        kind = type(value)
+        if kind is int:
+            self._largest_integer = max(self._largest_integer, abs(value))
+        if self._kind in (None, kind):
+            self._kind = kind
+        elif {self._kind, kind} == {int, float}:
+            self._kind = float
+        else:
+            self._mixed = True
+        if self._depth > _DEEPEST or self._largest_integer >= (2**53 if self._kind is float else 2**63):
+            self._mixed = True
+        elif kind is dict:
+            for key, item in value.items():
+                self._child(key).add(item)
+            self._mixed |= self._depth > 0 and len(self._children) > MOST_FIELDS
+        elif kind is list:
+            element = self._child("element")
+            for item in value:
+                element.add(item)
+
+    def fields(self, arrow: Any) -> list[Any]:
+        return [child._field(arrow, name) for name, child in self._children.items()]
+
+    def stored(self, value: Any) -> Any:
+        if value is None:
+            return None
+        if self._is_json:
+            return json.encode(value).decode()
+        if self._kind is dict:
+            return {key: self._children[key].stored(item) for key, item in value.items()}
+        return list(map(self._children["element"].stored, value)) if self._kind is list else value
+
+    @property
+    def _is_json(self) -> bool:
+        # Parquet has no struct without fields.
+        return self._mixed or (self._kind is dict and self._depth > 0 and not self._children)
+
+    def _child(self, name: str) -> _Shape:
+        if name not in self._children:
+            self._children[name] = _Shape(self._depth + 1)
+        return self._children[name]
+
+    def _field(self, arrow: Any, name: str) -> Any:
+        if self._is_json:
+            return arrow.field(name, arrow.string(), metadata=_JSON_MARK)
+        if self._kind is dict:
+            return arrow.field(name, arrow.struct(self.fields(arrow)))
+        if self._kind is list:
+            return arrow.field(name, arrow.list_(*self.fields(arrow)))
+        return arrow.field(name, arrow.type_for_alias(_SCALARS[self._kind or str]))

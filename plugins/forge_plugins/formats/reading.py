@@ -1,13 +1,16 @@
-"""What the readers share: errors that name a place, and files as text."""
+"""What the readers share: errors that name a place, files as text, and lists as rows."""
 
 import codecs
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TextIO
+from importlib import import_module
+from typing import Any, TextIO
 
-from forge import Problem, Source, UsageError, limits, refuse_binary
+from msgspec import json
+
+from forge import Problem, Row, Source, UsageError, limits, missing_extra, refuse_binary
 
 _ENCODING_HINT = (
     "Save it as UTF-8, or set the input's `encoding` key: cp1252 for most Windows files, "
@@ -86,3 +89,37 @@ def _undecodable_line(source: Source, encoding: str) -> int:
             except UnicodeError:
                 break
     return line
+
+
+def rows_of(items: Iterable[tuple[int | None, Any]], source: Source) -> Iterator[Row]:
+    """`items` are (line, value): all objects, or all text."""
+    kind = None
+    for line, item in items:
+        if not isinstance(item, dict | str):
+            shown = json.encode(item).decode()[:40]
+            fix = 'Write {"column": value}, or put quotes around text.'
+            raise refusal(source, line, f"a row must be an object or text, not {shown}", fix)
+        kind = kind or type(item)
+        if type(item) is not kind:
+            fix = 'Make every row an object, or every row text. In YAML, quote text that holds ": ".'
+            raise refusal(source, line, "the rows mix objects and bare text", fix)
+        yield item if isinstance(item, dict) else {"text": item}
+
+
+def only_list(keys: list[str], source: Source, line: int) -> str:
+    """Which key of a wrapping object holds the rows, given the `keys` that hold lists."""
+    if not keys:
+        fix = "Put the rows in a list, even if there is only one."
+        raise refusal(source, line, "the file is one object, not a list of rows", fix)
+    if len(keys) > 1:
+        cause = f"the file is an object with several lists ({', '.join(keys[:10])}); any could be the rows"
+        raise refusal(source, line, cause, "Save the list of rows alone.")
+    return keys[0]
+
+
+def require(module: str, extra: str, purpose: str) -> Any:
+    """An optional library. Asked for when a reader or writer is made, so a run fails before any call."""
+    try:
+        return import_module(module)
+    except ImportError:
+        raise missing_extra(extra, purpose) from None

@@ -1,12 +1,9 @@
 """The servers that the fake can imitate."""
 
-from forge.testing.kinds.anthropic import Anthropic
+from forge.testing.kinds.desktop import LMStudio, LMStudioV0, Ollama
+from forge.testing.kinds.engines import VLLM, LlamaRouter, LlamaServer
 from forge.testing.kinds.generic import Generic
-from forge.testing.kinds.llama_server import LlamaRouter, LlamaServer
-from forge.testing.kinds.lmstudio import LMStudio, LMStudioV0
-from forge.testing.kinds.ollama import Ollama
-from forge.testing.kinds.openai import Azure, OpenAI
-from forge.testing.kinds.vllm import VLLM
+from forge.testing.kinds.hosted import Anthropic, Azure, OpenAI
 
 KINDS: dict[str, type[Generic]] = {
     "generic": Generic,

@@ -4,10 +4,15 @@ from typing import Any
 
 from msgspec import Struct, json
 
-from forge import CallError, ErrorCode, FinishReason, Usage
-from forge_plugins.dialects.decoding import Count, FinishReasons, JsonTranslator
-from forge_plugins.dialects.failures import error_in_reply
-from forge_plugins.dialects.framing import ServerSentEvents, WholeBody
+from forge import CallError, ErrorCode, FinishReason, Translator, Usage
+from forge.dialects import (
+    FinishReasons,
+    JsonTranslator,
+    PartialReply,
+    ServerSentEvents,
+    WholeBody,
+    error_in_reply,
+)
 
 _REASONS: dict[str, FinishReason] = {
     **dict.fromkeys(("end_turn", "stop_sequence", "tool_use"), "stop"),
@@ -17,10 +22,10 @@ _REASONS: dict[str, FinishReason] = {
 
 
 class _Usage(Struct, gc=False):
-    input_tokens: Count = None
-    output_tokens: Count = None
-    cache_read_input_tokens: Count = None
-    cache_creation_input_tokens: Count = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cache_read_input_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
 
 
 class _Content(Struct, gc=False):
@@ -63,13 +68,23 @@ class _OpenBlock(Struct):
     signature: str = ""
 
 
-class AnthropicTranslator(JsonTranslator[_Event]):
-    def __init__(self, streamed: bool, reasons: FinishReasons) -> None:
-        super().__init__(ServerSentEvents() if streamed else WholeBody(), _decode, reasons)
+def anthropic_translator(streamed: bool, reasons: FinishReasons) -> Translator:
+    reply = PartialReply(reasons)
+    reader = _Reader(reply, streamed)
+    framing = ServerSentEvents() if streamed else WholeBody()
+    # Gateways add `[DONE]`, but only `message_stop` ends a reply.
+    return JsonTranslator(reply, framing, reader.read, decode=_decode, close=reader.close, done="ignored")
+
+
+class _Reader:
+    def __init__(self, reply: PartialReply, streamed: bool) -> None:
+        self._reply = reply
+        self._blocks = reply.blocks
+        self._streamed = streamed
         self._open: dict[int, _OpenBlock] = {}
         self._input = self._output = self._cached = self._written = 0
 
-    def _read(self, chunk: _Event, payload: bytes) -> None:
+    def read(self, chunk: _Event, payload: bytes) -> None:
         kind = chunk.type
         if chunk.error or kind == "error":
             raise error_in_reply(payload)
@@ -77,7 +92,7 @@ class AnthropicTranslator(JsonTranslator[_Event]):
             if chunk.content is not None:
                 self._read_message(chunk)
                 # Ollama gives no reason, and counts of 0, when it breaks off.
-                self._complete = bool(chunk.stop_reason or chunk.usage is None or self._usage())
+                self._reply.is_complete = bool(chunk.stop_reason or chunk.usage is None or self._usage())
         elif kind == "content_block_delta" and chunk.delta:
             self._add(chunk.index, chunk.delta)
         elif kind == "content_block_start" and chunk.content_block:
@@ -91,10 +106,10 @@ class AnthropicTranslator(JsonTranslator[_Event]):
         elif kind == "message_delta":
             self._read_outcome(chunk.delta.stop_reason if chunk.delta else None, chunk.usage)
         elif kind == "message_stop":
-            self._complete = True
+            self._reply.is_complete = True
 
     def _read_message(self, message: _Event) -> None:
-        self._model = message.model or None
+        self._reply.model = message.model or None
         for index, block in enumerate(message.content or ()):
             self._start(index, block)
             self._stop(index)
@@ -104,7 +119,7 @@ class AnthropicTranslator(JsonTranslator[_Event]):
         if reason == "schema_enforcement_failed":
             raise CallError(ErrorCode.INVALID_OUTPUT, "the server could not hold the reply to its schema")
         if reason:
-            self._note_reason(reason, _REASONS)
+            self._reply.note_reason(reason, _REASONS)
         if usage:
             self._input = usage.input_tokens or self._input
             self._output = usage.output_tokens or self._output
@@ -150,13 +165,10 @@ class AnthropicTranslator(JsonTranslator[_Event]):
         else:
             self._blocks.close()
 
-    def _read_marker(self, payload: bytes) -> bool:
-        return payload in (b"", b"[DONE]")  # Gateways add it, but only `message_stop` ends a reply.
-
-    def _close_blocks(self) -> None:
+    def close(self) -> None:
+        self._reply.usage = self._usage()
         for index in list(self._open):
             self._stop(index)
-        self._blocks.close()
 
     def _usage(self) -> Usage | None:
         prompt = self._input + self._cached + self._written

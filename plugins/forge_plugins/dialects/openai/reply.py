@@ -4,11 +4,17 @@ from typing import Any
 
 from msgspec import Struct, json
 
-from forge import FinishReason, Usage
-from forge_plugins.dialects.decoding import Count, FinishReasons, JsonTranslator
-from forge_plugins.dialects.failures import error_in_reply
-from forge_plugins.dialects.framing import ServerSentEvents, WholeBody
-from forge_plugins.dialects.openai.tool_calls import Fragment, ToolCalls
+from forge import CallError, ErrorCode, FinishReason, Translator, Usage
+from forge.dialects import (
+    BAD_JSON,
+    Blocks,
+    FinishReasons,
+    JsonTranslator,
+    PartialReply,
+    ServerSentEvents,
+    WholeBody,
+    error_in_reply,
+)
 
 _REASONS: dict[str, FinishReason] = {
     **dict.fromkeys(("stop", "eos", "eos_token", "end_turn", "stop_sequence", "complete"), "stop"),
@@ -25,13 +31,25 @@ class _Part(Struct):
     refusal: str | None = None
 
 
+class _Function(Struct):
+    name: str | None = None
+    arguments: str | dict[str, Any] | None = None
+
+
+class _Fragment(Struct):
+    index: int | None = None
+    id: str | None = None
+    function: _Function | None = None
+    extra_content: dict[str, Any] | None = None
+
+
 class _Delta(Struct, gc=False):
     content: str | list[_Part] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     reasoning_details: list[dict[str, Any]] | None = None
     refusal: str | None = None
-    tool_calls: list[Fragment] | None = None
+    tool_calls: list[_Fragment] | None = None
 
 
 class _Choice(Struct, gc=False):
@@ -43,16 +61,16 @@ class _Choice(Struct, gc=False):
 
 
 class _PromptDetails(Struct, gc=False):
-    cached_tokens: Count = None
-    cache_write_tokens: Count = None
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
 
 
 class _Usage(Struct, gc=False):
-    prompt_tokens: Count = None
-    completion_tokens: Count = None
-    total_tokens: Count = None
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    total_tokens: int | None = None
     prompt_tokens_details: _PromptDetails | None = None
-    prompt_cache_hit_tokens: Count = None
+    prompt_cache_hit_tokens: int | None = None
 
 
 class _Chunk(Struct, gc=False):
@@ -66,15 +84,24 @@ class _Chunk(Struct, gc=False):
 _decode = json.Decoder(_Chunk, strict=False).decode
 
 
-class OpenAITranslator(JsonTranslator[_Chunk]):
-    def __init__(self, streamed: bool, reasons: FinishReasons) -> None:
-        super().__init__(ServerSentEvents() if streamed else WholeBody(), _decode, reasons)
-        self._calls: ToolCalls | None = None
+def openai_translator(streamed: bool, reasons: FinishReasons) -> Translator:
+    reply = PartialReply(reasons)
+    reader = _Reader(reply, streamed)
+    framing = ServerSentEvents() if streamed else WholeBody()
+    return JsonTranslator(reply, framing, reader.read, decode=_decode, close=reader.close, done="completes")
+
+
+class _Reader:
+    def __init__(self, reply: PartialReply, streamed: bool) -> None:
+        self._reply = reply
+        self._blocks = reply.blocks
+        self._streamed = streamed
+        self._calls: _ToolCalls | None = None
         self._reasoning_field: str | None = None
         self._reasoning_details: list[dict[str, Any]] = []
         self._input = self._output = self._total = self._cached = self._written = 0
 
-    def _read(self, chunk: _Chunk, payload: bytes) -> None:
+    def read(self, chunk: _Chunk, payload: bytes) -> None:
         if chunk.error or chunk.object == "error":
             raise error_in_reply(payload)
         if chunk.usage is not None:
@@ -84,17 +111,17 @@ class OpenAITranslator(JsonTranslator[_Chunk]):
                 raise error_in_reply(json.encode({"error": choice.error}))
             if choice.index and self._streamed:
                 continue  # Another sample, asked for through `extra_body`.
-            self._model = self._model or chunk.model or None
+            self._reply.model = self._reply.model or chunk.model or None
             if delta := (choice.delta if self._streamed else choice.message):
                 self._read_delta(delta)
             elif not self._streamed:
                 return
             if choice.finish_reason:
-                self._note_reason(choice.finish_reason, _REASONS)
-                self._complete = True
+                self._reply.note_reason(choice.finish_reason, _REASONS)
+                self._reply.is_complete = True
             if not self._streamed:
                 # Some servers never give a reason; Ollama gives none, and counts of 0, when it breaks off.
-                self._complete |= chunk.usage is None or self._usage() is not None
+                self._reply.is_complete |= chunk.usage is None or self._usage() is not None
                 return
 
     def _read_delta(self, delta: _Delta) -> None:
@@ -112,7 +139,7 @@ class OpenAITranslator(JsonTranslator[_Chunk]):
             self._reasoning_details += delta.reasoning_details
         if delta.tool_calls:
             if self._calls is None:
-                self._calls = ToolCalls(self._blocks)
+                self._calls = _ToolCalls(self._blocks)
             for fragment in delta.tool_calls:
                 self._calls.add(fragment, whole=not self._streamed)
 
@@ -129,15 +156,11 @@ class OpenAITranslator(JsonTranslator[_Chunk]):
                 (self._blocks.text if part.type.endswith("text") else self._blocks.reasoning)(part.text)
 
     def _refuse(self, text: str) -> None:
-        self._reason = "refusal"
+        self._reply.reason = "refusal"
         self._blocks.text(text)
 
-    def _read_marker(self, payload: bytes) -> bool:
-        if payload == b"[DONE]":
-            self._complete = True
-        return payload in (b"", b"[DONE]")
-
-    def _close_blocks(self) -> None:
+    def close(self) -> None:
+        self._reply.usage = self._usage()
         self._blocks.close()
         if self._calls:
             if self._reasoning_details:
@@ -174,3 +197,93 @@ def _joined(details: list[dict[str, Any]]) -> list[dict[str, Any]]:
         else:
             blocks.append(piece)
     return blocks
+
+
+# Puts tool calls together from the fragments that servers send.
+
+
+class _Call(Struct):
+    id: str | None = None
+    name: str = ""
+    pieces: list[str] = []
+    signature: dict[str, Any] = {}
+    block: int | None = None
+
+    def is_whole(self) -> bool:
+        if not self.pieces or not self.pieces[-1].rstrip().endswith("}"):
+            return False
+        try:
+            json.decode("".join(self.pieces))
+        except BAD_JSON:
+            return False
+        return True
+
+
+class _ToolCalls:
+    """A call's block opens with its first arguments, since its name and id may come in pieces until then."""
+
+    def __init__(self, blocks: Blocks) -> None:
+        self._blocks = blocks
+        self._calls: list[_Call] = []
+        self._opened = 0
+        self._by_index: dict[int | None, _Call] = {}
+        self._by_id: dict[tuple[int | None, str | None], _Call] = {}
+
+    def add(self, fragment: _Fragment, whole: bool) -> None:
+        function = fragment.function or _Function()
+        name, arguments = function.name or "", function.arguments
+        text = json.encode(arguments).decode() if isinstance(arguments, dict) else arguments or ""
+        if not (name or text or fragment.id or fragment.extra_content):
+            return
+        call = None if whole else self._continued(fragment, name, text)
+        if call is None:
+            call = _Call()
+            self._calls.append(call)
+        self._by_index[fragment.index] = self._by_index[None] = call
+        if fragment.id:
+            call.id = call.id or fragment.id
+            self._by_id[fragment.index, fragment.id] = call
+        if call.block is None:
+            call.name = name if name.startswith(call.name) else call.name + name
+        if fragment.extra_content:
+            call.signature["extra_content"] = fragment.extra_content
+        if text:
+            call.pieces.append(text)
+            if call.block is not None:
+                self._blocks.arguments(call.block, text)
+        if call.block is None and call.pieces and call.name:
+            self._open_through(call)
+
+    def end(self, reasoning: dict[str, Any]) -> None:
+        """`reasoning` is what the server wants back with the turn; the first call carries it."""
+        self._calls[0].signature.update(reasoning)
+        self._open_through(self._calls[-1])
+        for call in self._calls:
+            if call.block is None:
+                raise CallError(ErrorCode.SERVER, "the server sent a tool call with no name")
+            if not call.pieces:
+                self._blocks.arguments(call.block, "{}")
+            self._blocks.end_call(call.block, {"openai": call.signature} if call.signature else None)
+
+    def __bool__(self) -> bool:
+        return bool(self._calls)
+
+    def _continued(self, fragment: _Fragment, name: str, text: str) -> _Call | None:
+        """The call that a fragment adds to. Some servers give no index, or the same one to every call."""
+        call = self._by_id.get((fragment.index, fragment.id)) or self._by_index.get(fragment.index)
+        if call is None or not name or not call.name:
+            return call
+        if fragment.id and call.id and fragment.id != call.id:
+            return None
+        if name != call.name and (call.pieces or fragment.index is None):
+            return None
+        begins_again = text.lstrip().startswith("{") and call.is_whole()
+        return None if begins_again else call
+
+    def _open_through(self, last: _Call) -> None:
+        """Blocks open in the order in which the calls began."""
+        while last.block is None and (call := self._calls[self._opened]).name:
+            call.block = self._blocks.start_call(call.id, call.name)
+            self._opened += 1
+            for piece in call.pieces:
+                self._blocks.arguments(call.block, piece)

@@ -1,0 +1,65 @@
+"""Where a server's routes are, and how it wants its key."""
+
+from functools import lru_cache
+from urllib.parse import urlsplit
+
+from forge.core.settings import Endpoint
+
+_PASTED_ROUTES = ("/chat/completions", "/v1/messages", "/api/chat")
+_AZURE_HOSTS = (".azure.com", ".azure.us", ".azure.cn", ".azure-api.net")
+
+
+def api_url(endpoint: Endpoint, path: str) -> str:
+    """The URL of a versioned route, such as `models`. A base with a path of its own is kept as it is."""
+    return f"{_api_base(endpoint.url)}/{path.lstrip('/')}"
+
+
+def anthropic_url(endpoint: Endpoint, path: str) -> str:
+    """As `api_url`, for Anthropic's routes, which are under `/v1` whatever comes before."""
+    return native_url(endpoint, f"v1/{path.lstrip('/')}")
+
+
+def native_url(endpoint: Endpoint, path: str) -> str:
+    """The URL of a route beside `/v1`, such as `api/chat` or `props`."""
+    return f"{_without_route(endpoint.url).removesuffix('/v1')}/{path.lstrip('/')}"
+
+
+def key_headers(endpoint: Endpoint, api: str) -> dict[str, str]:
+    key = endpoint.api_key
+    if api == "anthropic":
+        version = {"anthropic-version": "2023-06-01"}
+        return {**version, "x-api-key": key} if key else version
+    if not key:
+        return {}
+    return {"api-key": key} if is_azure(endpoint.url) else {"Authorization": f"Bearer {key}"}
+
+
+@lru_cache(maxsize=256)
+def is_azure(url: str) -> bool:
+    parts = urlsplit(url)
+    host = parts.hostname or ""
+    # A virtual machine's name says nothing of the server that runs on it.
+    hosted = host.endswith(_AZURE_HOSTS) and ".cloudapp." not in host and ".ml.azure." not in host
+    return hosted or "/openai/deployments/" in parts.path
+
+
+def _without_route(url: str) -> str:
+    if url.endswith(_PASTED_ROUTES):
+        return next(url.removesuffix(route) for route in _PASTED_ROUTES if url.endswith(route))
+    return url
+
+
+@lru_cache(maxsize=256)
+def _api_base(url: str) -> str:
+    if url.endswith("/chat/completions"):
+        return _without_route(url)
+    base = _without_route(url)
+    parts = urlsplit(base)
+    if is_azure(base) and parts.path in ("", "/openai"):
+        return f"{base.removesuffix('/openai')}/openai/v1"
+    if parts.hostname == "generativelanguage.googleapis.com" and parts.path in ("", "/v1beta"):
+        return f"{base.removesuffix('/v1beta')}/v1beta/openai"
+    if parts.hostname == "openrouter.ai" and not parts.path:
+        return f"{base}/api/v1"
+    versioned = any(part[:1] == "v" and part[1:2].isdigit() for part in parts.path.split("/"))
+    return base if versioned or "/deployments/" in parts.path else f"{base}/v1"

@@ -1,1 +1,0 @@
-"""Renderers that turn an answer into the bytes of one dialect."""

@@ -1,0 +1,137 @@
+"""The plan, and what the planner and the specialists are asked about it.
+
+Rewording a prompt retires users' stored replies.
+"""
+
+from typing import Any, Literal
+
+from msgspec import Struct, json
+
+# The plan and what its steps make, as they appear in the output and in events.
+
+Status = Literal["pending", "running", "completed", "failed"]
+
+
+class SubStep(Struct):
+    title: str
+    status: Status = "pending"
+
+
+class PlanStep(Struct):
+    number: int
+    title: str
+    specialist: str
+    sub_steps: list[SubStep]
+    status: Status = "pending"
+
+    def mark(self, status: Status) -> None:
+        self.status = status
+        for each in self.sub_steps:
+            each.status = status
+
+
+class Plan(Struct):
+    title: str
+    overview: str
+    steps: list[PlanStep]
+    status: Status = "running"
+
+
+class Artifact(Struct):
+    number: int
+    title: str
+    specialist: str
+    content: Any
+
+
+def plan_from(reply: dict[str, Any]) -> Plan:
+    """Statuses are forge's to set, so the planner is never asked for them."""
+    steps = [
+        PlanStep(number, step["title"], step["specialist"], [SubStep(each) for each in step["sub_steps"]])
+        for number, step in enumerate(reply["steps"], 1)
+    ]
+    return Plan(reply["title"], reply["overview"], steps)
+
+
+# The schemas and the prompts.
+
+_MOST_SUB_STEPS = 5
+
+
+def _text(longest: int) -> dict[str, Any]:
+    """Bounded, so that a grammar stops a weak model from rambling on to its token limit."""
+    return {"type": "string", "minLength": 1, "maxLength": longest}
+
+
+def _list(items: dict[str, Any], most: int) -> dict[str, Any]:
+    return {"type": "array", "items": items, "minItems": 1, "maxItems": most}
+
+
+def _object(**fields: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+
+
+VERDICT_SCHEMA = _object(reason=_text(400), verdict={"type": "string", "enum": ["completed", "failed"]})
+
+
+def plan_schema(specialists: list[str], max_steps: int) -> dict[str, Any]:
+    step = _object(
+        title=_text(120),
+        specialist={"type": "string", "enum": specialists},
+        sub_steps=_list(_text(300), _MOST_SUB_STEPS),
+    )
+    return _object(title=_text(120), overview=_text(500), steps=_list(step, max_steps))
+
+
+def roster_line(name: str, description: str, tools: list[str]) -> str:
+    return f"- {name}: {description.strip()}" + (f" (tools: {', '.join(tools)})" if tools else "")
+
+
+def planning(goal: str, roster: list[str], max_steps: int) -> str:
+    return _joined(
+        f"Goal: {goal}",
+        "\n".join(["Specialists:", *roster]),
+        f"Write a plan for the goal, with as few steps as will do and at most {max_steps}. Steps run in "
+        "order, and each sees the results of those before it. Give each step to one specialist, with short "
+        "sub-steps that say what to do. Do not do the work yourself.",
+    )
+
+
+def assignment(goal: str, plan: Plan, step: PlanStep, artifacts: list[Artifact]) -> str:
+    return _joined(
+        f"Goal: {goal}",
+        f"Plan: {plan.title}. {plan.overview}",
+        *map(_result, artifacts),
+        _task(step),
+        "Do this step only, and reply with its result. If you cannot do it, say so and say why.",
+    )
+
+
+def review(goal: str, step: PlanStep, artifact: Artifact) -> str:
+    return _joined(
+        f"Goal: {goal}",
+        _task(step),
+        _result(artifact),
+        "Review this one step. Give a one-sentence reason, then the verdict: failed if the specialist "
+        "gave up, reported an error or left the work undone, and otherwise completed.",
+    )
+
+
+def conclusion(goal: str, artifacts: list[Artifact]) -> str:
+    return _joined(
+        f"Goal: {goal}", *map(_result, artifacts), "From these results, give the final answer to the goal."
+    )
+
+
+def _task(step: PlanStep) -> str:
+    return "\n".join([f"Step {step.number}: {step.title}", *(f"- {each.title}" for each in step.sub_steps)])
+
+
+def _result(artifact: Artifact) -> str:
+    content = artifact.content
+    text = content if isinstance(content, str) else json.encode(content).decode()
+    return f"Result of step {artifact.number} ({artifact.title}):\n{text}"
+
+
+def _joined(*paragraphs: str) -> str:
+    return "\n\n".join(paragraphs)
