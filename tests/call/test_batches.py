@@ -1,4 +1,5 @@
 import json
+import logging
 import signal
 from collections import Counter
 from contextlib import nullcontext
@@ -7,7 +8,6 @@ from types import SimpleNamespace
 import pytest
 
 import forge
-from forge.commands.progress import Progress
 from forge.testing import Answer, Drop, Failure, Raw, Stall
 from forge_plugins.dialects.batches import AnthropicBatches, OpenAIBatches
 
@@ -257,13 +257,12 @@ def test_a_killed_run_collects_from_the_fallback_it_had_reached(
 
 def test_progress_names_what_is_waited_for(server, run, monkeypatch):
     monkeypatch.setattr("forge.core.limits.PROGRESS_LINE_SECONDS", 0)
-    figures = Progress._figures
 
-    def release_once_shown(progress):
-        server.hold_batches &= "waiting for" not in (line := figures(progress))
-        return line
+    def release_once_shown(record):
+        server.hold_batches &= "waiting for" not in record.getMessage()
+        return True
 
-    monkeypatch.setattr(Progress, "_figures", release_once_shown)
+    monkeypatch.setattr(logging.getLogger("forge"), "filters", [release_once_shown])
     server.hold_batches = True
     assert "waiting for 1 batch on main (0 of 3 calls done)" in run(ONE_STEP, server, "--batch").stderr
 
