@@ -14,7 +14,8 @@ from forge.testing import Answer, ToolCall
 
 ASK = "steps: {reply: {prompt: Hello}}\n"
 LOCAL = "plugins: [hooks.py]\n"
-MANUAL = (Path(__file__).parents[2] / "docs/plugins.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/reference/plugins.md").read_text()
+HOW_TO = (Path(__file__).parents[2] / "docs/how-to/write-a-plugin.md").read_text()
 
 
 def offering(kind, things, code=""):
@@ -111,7 +112,7 @@ def test_the_listing_says_who_offers_what(install, write, run_forge):
 
 
 def test_a_step_kind_depends_on_what_it_names_and_asks_models(write, run, fake_server):
-    write("hooks.py", re.search(r"## Step kinds.*?```python\n(.*?)```", MANUAL, re.S)[1])
+    write("hooks.py", re.search(r"## Step kinds.*?```python\n(.*?)```", HOW_TO, re.S)[1])
     server = fake_server(["Hello", "Bonjour", "Good day"])
     text = "steps:\n  word: {prompt: Greet}\n"
     text += "  back: {uses: round-trip, with: {text: '{{ word }}', via: French}}"

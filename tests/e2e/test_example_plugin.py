@@ -13,7 +13,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples/forge-redact"
 SOURCE = (EXAMPLE / "forge_redact.py").read_text()
-TUTORIAL = (ROOT / "docs/plugins.md").read_text()
+TUTORIAL = (ROOT / "docs/how-to/write-a-plugin.md").read_text()
 
 
 @pytest.fixture

@@ -149,7 +149,7 @@ def test_it_returns_the_plan_the_artifacts_and_an_answer(run, fake_server, write
 
 
 def test_events_draw_the_plan_and_stream_the_thinking_live_or_stored(run, server, events):
-    manual = (ROOT / "docs/plugins.md").read_text()
+    manual = (ROOT / "docs/reference/plugins.md").read_text()
     for _ in ("live", "stored"):
         run(AGENT, server)
         seen = events()

@@ -65,7 +65,7 @@ StreamEvent = BlockStart | TextDelta | ReasoningDelta | ToolCallDelta | BlockEnd
 
 
 class RunEvent(Struct, frozen=True):
-    """Something that happened in a run. docs/plugins.md lists the types and their data."""
+    """Something that happened in a run. docs/reference/plugins.md lists the types and their data."""
 
     type: str
     data: dict[str, Any]

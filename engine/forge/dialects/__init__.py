@@ -1,9 +1,9 @@
 """Public helpers for writing a dialect. The built-in dialects are made of them."""
 
-from forge.dialects.addresses import anthropic_url, api_url, is_azure, key_headers, native_url
 from forge.dialects.decoding import Blocks, FinishReasons, JsonTranslator, PartialReply
 from forge.dialects.failures import BAD_JSON, classify, error_in_reply
 from forge.dialects.framing import Framing, Lines, ServerSentEvents, WholeBody
+from forge.dialects.requests import anthropic_url, api_url, fields_set, is_azure, key_headers, native_url
 
 __all__ = [
     "BAD_JSON",
@@ -19,6 +19,7 @@ __all__ = [
     "api_url",
     "classify",
     "error_in_reply",
+    "fields_set",
     "is_azure",
     "key_headers",
     "native_url",

@@ -1,8 +1,9 @@
-"""Where a server's routes are, and how it wants its key."""
+"""Building a request: where a server's routes are, how it wants its key, and what there is to send."""
 
 from functools import lru_cache
 from urllib.parse import urlsplit
 
+from forge.core.chat import Request
 from forge.core.settings import Endpoint
 
 _PASTED_ROUTES = ("/chat/completions", "/v1/messages", "/api/chat")
@@ -32,6 +33,12 @@ def key_headers(endpoint: Endpoint, api: str) -> dict[str, str]:
     if not key:
         return {}
     return {"api-key": key} if is_azure(endpoint.url) else {"Authorization": f"Bearer {key}"}
+
+
+def fields_set(request: Request) -> set[str]:
+    """What the request asks of a server beyond its messages, so that a dialect can refuse what it lacks."""
+    fields = set(request.__struct_fields__) - {"messages", "optional", "shared_prefix"}
+    return {name for name in fields if getattr(request, name) not in (None, (), {})}
 
 
 @lru_cache(maxsize=256)
