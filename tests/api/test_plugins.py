@@ -152,10 +152,14 @@ def test_an_observer_sees_the_documented_events(write, run, fake_server, tmp_pat
     server = fake_server([Answer(tool_calls=[ToolCall("now", {})]), "It is noon"])
     assert run(LOCAL + "steps: {reply: {prompt: Time, tools: [now]}}", server).exit_code == 0
     seen = (tmp_path / "events").read_text().splitlines()
+    attempt = "attempt-completed True reply model endpoint combination branch batched seconds"
+    attempt += " first_token_seconds usage cost error"
     assert seen == [
         "run-started False None rows",
+        attempt,
         "reply-received True reply request reply",
         "tool-completed True reply tool arguments result is_error branch",
+        attempt,
         "reply-received True reply request reply",
         "value-ready True reply value",
         "row-completed True None row",
