@@ -16,6 +16,7 @@ import zlib
 from array import array
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Container
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 from msgspec import MsgspecError, Struct, json
@@ -24,7 +25,8 @@ from forge.call.routing import ResolvedRoute
 from forge.core.calls import Lineage, basis_of
 from forge.core.chat import Message, Reply
 from forge.core.servers import Target
-from forge.core.settings import Endpoint, Settings
+from forge.core.settings import Endpoint
+from forge.core.text import scrubbed
 from forge.core.values import digest
 from forge.store.replies import TOOL, Claim, RunKind, Store, StoredReply
 
@@ -34,6 +36,7 @@ Weights = Callable[[Endpoint, str], Awaitable[str | None]]
 
 _SMALL_POOL = 8
 _PAGE = 1024
+_SLOTS = 2**22
 
 
 class Lookup(Struct, gc=False):
@@ -94,6 +97,8 @@ class ReplyCache:
             log.info("Carrying on the --fresh run that stopped: replies from before it are asked again.")
         self._has_version_1 = store.has_version_1_replies()
         self._has_earlier = store.has_replies()
+        self._may_have_kept = bytearray(0 if self._has_earlier else _SLOTS)
+        """Spares a first run nearly all of its look-ups, which could find only what it has just kept."""
         self._takers = defaultdict[int, array[int]](lambda: array("I", bytes(4 * _PAGE)))
         """For each reply's id, a few bits of the lineage that took it in this run."""
         self._pools: dict[tuple[bytes, ResolvedRoute | None], deque[_Unclaimed]] = {}
@@ -104,6 +109,8 @@ class ReplyCache:
     async def find(self, lookup: Lookup, *, fresh: bool) -> StoredReply | None:
         """With `fresh`, only a reply from this run will do."""
         store = self.store
+        if not (self._has_earlier or self._may_have_kept[_slot(lookup.key)]):
+            return None
         for basis, stored in store.claimed(lookup.key, lookup.name):
             if stored.run == store.run:
                 if _is_for(stored, lookup.route):
@@ -129,10 +136,12 @@ class ReplyCache:
         """`by` is who answered; nobody, for a tool's result."""
         source: tuple[str, str, str, str | None, str] = TOOL, TOOL, "", None, ""
         if by is not None and (route := lookup.route) is not None:
-            server = _server_of(by.endpoint, route.settings)
+            server = _server_of(by.endpoint, route.settings.secrets)
             source = by.model, route.first_model, route.revisions[by.model], weights, server
         store, old = self.store, lookup.outdated
         self.forget(lookup)
+        if not self._has_earlier:
+            self._may_have_kept[_slot(lookup.key)] = True
         is_shared = old is not None and store.is_shared(old)
         store.put(lookup.claim(), StoredReply(*source, store.run, content, zlib.crc32(content), is_shared))
 
@@ -232,7 +241,7 @@ class ReplyCache:
         if route is not None and isinstance(decoded, Reply):
             endpoints = route.endpoints_of(stored.model, with_spares=decoded.fallback_from is not None)
             endpoint = next((each for each in endpoints if each.id == decoded.endpoint), endpoints[0])
-            stored.server = _server_of(endpoint, route.settings)
+            stored.server = _server_of(endpoint, route.settings.secrets)
         self.store.note_server(stored)
         return True
 
@@ -241,7 +250,7 @@ class ReplyCache:
     ) -> bool | None:
         """True if weights or a revision show it; None if only the server's address is the same."""
         endpoints = route.endpoints_of(model, with_spares=fell_back)
-        same = [each for each in endpoints if _server_of(each, route.settings) == server]
+        same = [each for each in endpoints if _server_of(each, route.settings.secrets) == server]
         if weights is not None:
             if self._weights is None:
                 return True
@@ -262,13 +271,14 @@ class ReplyCache:
         return False
 
 
-def _server_of(endpoint: Endpoint, settings: Settings) -> str:
+@lru_cache(256)
+def _server_of(endpoint: Endpoint, secrets: tuple[str, ...]) -> str:
     """Its address, less what does not change who answers. Weights tell embedded models apart."""
     if endpoint.runtime is not None:
         return "the embedded server"
     url = urlsplit(endpoint.root)
     host = "localhost" if url.hostname in ("127.0.0.1", "::1", "0.0.0.0") else url.hostname
-    return settings.scrub(f"{host}{f':{url.port}' if url.port else ''}{url.path}")
+    return scrubbed(f"{host}{f':{url.port}' if url.port else ''}{url.path}", secrets)
 
 
 def _is_for(stored: StoredReply, route: ResolvedRoute | None) -> bool:
@@ -277,6 +287,10 @@ def _is_for(stored: StoredReply, route: ResolvedRoute | None) -> bool:
         return stored.model == TOOL
     is_asked = route.first_model == stored.model or route.first_model == stored.asked
     return is_asked and route.revisions.get(stored.model) == stored.revision
+
+
+def _slot(key: bytes) -> int:
+    return hash(key) % _SLOTS
 
 
 def _short(name: bytes) -> int:

@@ -60,6 +60,10 @@ _REPAIRS = (
     "INSERT OR IGNORE INTO runs (id, pipeline, started, finished) SELECT DISTINCT run, '', 0, 1 FROM replies",
 )
 _COLUMNS = "model, asked, revision, weights, server, run, CAST(reply AS BLOB), checksum, shared, id"
+_CLAIMED = (
+    f"SELECT basis, {_COLUMNS} FROM claims JOIN replies ON id = reply_id"
+    " WHERE key = ? AND lineage = ? ORDER BY reply_id DESC"
+)
 
 
 def _migrate(db: sqlite3.Connection, version: int) -> None:
@@ -158,12 +162,7 @@ class Store:
             # The look-ups of one turn of the event loop share a lock, which costs more than they do.
             self.file.read("BEGIN")
             self._commit_soon()
-        rows = self.file.read(
-            f"SELECT basis, {_COLUMNS} FROM claims JOIN replies ON id = reply_id"
-            " WHERE key = ? AND lineage = ? ORDER BY reply_id DESC",
-            (key, lineage),
-        )
-        found = [(row[0], StoredReply(*row[1:])) for row in rows]
+        found = [(row[0], StoredReply(*row[1:])) for row in self.file.read(_CLAIMED, (key, lineage))]
         if unwritten := self._unwritten.get((key, lineage)):
             return [(claim.basis, stored) for claim, stored in reversed(unwritten)] + found
         return found
