@@ -34,7 +34,11 @@ def output():
 
 def test_the_store_answers_a_whole_run_with_no_server_and_no_tool(run_forge, tmp_path):
     result = run_forge("run", "pipeline.yaml")
-    assert (result.exit_code, result.rows) == (0, output()), result.stderr
+    rows = result.rows
+    for entry in (entry for row in rows for entry in row["_forge"]["steps"].values()):
+        # The sample's rows are from before entries had a cost.
+        assert entry.pop("usd") == pytest.approx((entry["input_tokens"] + 2 * entry["output_tokens"]) / 1e6)
+    assert (result.exit_code, rows) == (0, output()), result.stderr
     assert not (tmp_path / "tool-ran").exists()
     shown = run_forge("store", "show", "pipeline.yaml").stdout
     assert [text for text in ("needs a repair", "A thought.", "price", "| 12") if text not in shown] == []

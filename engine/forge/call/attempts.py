@@ -161,8 +161,9 @@ class AttemptLoop:
     ) -> Reply | CallError:
         scope, budget, breaker = self._scope, self._scope.budget, backend.breaker
         is_live = transport is not self._batches  # A run that stops does not wait for a batch.
-        if self._batches is not None and not is_live:
-            target = self._batches.priced(target)
+        share = 1 if self._batches is None or is_live else self._batches.price_share(target)
+        if share != 1 and (usual := target.settings.price):
+            target = replace(target, settings=replace(target.settings, price=usual.times(share)))
         reserved = await budget.reserve(request, target) if budget else None
         try:
             self._check_still_wanted()
@@ -182,6 +183,7 @@ class AttemptLoop:
             try:
                 await transport.send(self._call, sent, target, backend, reader)
                 reply = reader.reply()
+                reply.price_share = share
                 self._stages.verify(request, target, reply)
             except RunStopped:
                 raise

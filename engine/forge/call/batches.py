@@ -10,7 +10,6 @@ from copy import copy
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from forge.call.batch_poller import BatchCancelled, BatchLost, BatchPoller, item_id
 from forge.call.reader import ReplyReader
@@ -103,11 +102,9 @@ class BatchTransport:
         chosen = next(holding, able[0] if able and self._submits else None)
         return _BatchSlot(chosen) if chosen else None
 
-    def priced(self, target: Target) -> Target:
-        api, price = self._apis[target.endpoint.id], target.settings.price
-        if api is None or price is None:
-            return target
-        return replace(target, settings=replace(target.settings, price=price.times(api.price_share)))
+    def price_share(self, target: Target) -> float:
+        api = self._apis[target.endpoint.id]
+        return api.price_share if api else 1
 
     async def send(
         self, call: Call, sent: HttpRequest, target: Target, backend: Backend, reader: ReplyReader

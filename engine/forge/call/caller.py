@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from copy import copy
 from functools import partial
+from math import nan
 from typing import Protocol
 
 from msgspec import Struct, json
@@ -80,6 +81,8 @@ class StoredCaller:
                 raw = await self._once(wanted, self._fetch(request, resolved, how, lookup))
             reply = tidied(raw, request, resolved.settings)
             if (fault := fault_in(reply, how.allow_truncated)) is None:
+                if price := resolved.settings.model(reply.model).price:
+                    reply.usd = price.of(reply.usage) * reply.price_share if reply.usage else nan
                 return reply
             if not reply.reused:
                 self._source.rejected(reply.model, fault)

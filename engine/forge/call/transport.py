@@ -59,8 +59,8 @@ class Batches(Transport, Protocol):
     async def discover(self, target: Target) -> None:
         """Learns whether its endpoint takes batches. Raises CallError if that cannot be told now."""
 
-    def priced(self, target: Target) -> Target:
-        """The target at the price of a batched call."""
+    def price_share(self, target: Target) -> float:
+        """How much of the usual price a batched call costs."""
 
     def waiting_for(self) -> str | None:
         """In words, for a progress line."""

@@ -16,7 +16,8 @@ from forge.pipeline.config import Config
 from forge.pipeline.document import Document
 from forge.pipeline.load import compile_pipeline
 from forge.runs.sessions import unstored_session
-from forge.steps.context import Context, StepReplies
+from forge.steps.context import Context
+from forge.steps.record import StepReplies
 from forge.store.chats import ChatMessage, Prompt, Work
 
 _SPECIALISTS = {

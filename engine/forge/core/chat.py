@@ -133,6 +133,12 @@ class Reply(Struct, omit_defaults=True):
     """`text` with the white space that the model put round it, if any. Later turns are sent this."""
     is_worded: bool = False
     """The dialect asked in words for something that the server has no setting for, such as a schema."""
+    price_share: float = 1
+    """How much of the model's price it was bought at: less than 1 in a batch."""
+    usd: float | None = None
+    """Its cost at today's price, so never stored. None with no price, and NaN with no token counts."""
+    logprob: float | None = None
+    """The sum over its tokens, if the request asked for it."""
 
     @property
     def reasoning(self) -> str:

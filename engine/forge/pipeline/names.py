@@ -10,6 +10,7 @@ from forge.pipeline.document import dotted
 from forge.pipeline.model import Pipeline
 from forge.pipeline.scope import Use
 from forge.pipeline.steps import CompiledStep
+from forge.steps.record import FIELDS
 
 ROW = "row"
 
@@ -62,8 +63,11 @@ class Binder:
     def _bind_all(self, uses: Iterable[Use], earlier: list[str], steps: dict[str, CompiledStep]) -> set[str]:
         needs: set[str] = set()
         for use in uses:
-            for name in sorted(use.compiled.own_names):
+            for name in sorted(use.compiled.variables):
                 if problem := self._bind(name, use, earlier):
+                    self._report(use, name, *problem)
+            for _, _, name, *fields in sorted(use.compiled.forge_paths):
+                if problem := self._bind_facts(name, fields, earlier, steps):
                     self._report(use, name, *problem)
             needs |= use.names.intersection(earlier)
             for name, *fields in use.compiled.fields:
@@ -102,6 +106,26 @@ class Binder:
             known = [*(each if each.isidentifier() else _folded(each) for each in columns), *self._constants]
             hint = "It needs for_each." if name == "item" else suggest(name, [*known, *earlier])
             return f"unknown name '{name}'", hint
+        return None
+
+    def _bind_facts(
+        self, name: str, fields: list[str], earlier: list[str], steps: dict[str, CompiledStep]
+    ) -> tuple[str, str] | None:
+        """Gives the fault and a hint if `_forge.steps.NAME.FIELD` could never have a value."""
+        where = f"_forge.steps.{name}"
+        if name not in self._steps:
+            return f"{where}: there is no step '{name}'", suggest(name, earlier, "steps")
+        if name not in earlier:
+            return f"{where}: the step does not come before this one", "A step sees only the steps above it."
+        if fields and fields[0] not in FIELDS:
+            return f"{where} has no field '{fields[0]}'", suggest(fields[0], FIELDS, "fields")
+        if fields[1:]:
+            return (
+                f"{where}.{fields[0]} has no field '{fields[1]}'",
+                "Only the items of tool_calls have fields.",
+            )
+        if name in steps and self._document.is_sound("steps", name) and not steps[name].askers:
+            return f"{where}: the step asks no model", f"For its value, write {name}."
         return None
 
     def _knows_all_names(self) -> bool:

@@ -138,7 +138,8 @@ class Exports:
             count = 0
             with shaped.path.open("wb") as lines:
                 for row, graph in zip(rows, cycle(self._job.graphs)):
-                    if row.pop("_forge")["status"] == "ok" and (line := graph.exported(export, row)):
+                    facts = row.pop("_forge")
+                    if facts["status"] == "ok" and (line := graph.exported(export, row, facts["steps"])):
                         lines.write(json.encode(line) + b"\n")
                         count += 1
             path, _ = place_result(export.path, partial(writer.write, shaped), is_good=is_good)
@@ -173,7 +174,7 @@ class UnfitRows:
                 facts["error"]["message"] = one_line(facts["error"]["message"], 2000)
         for export, unfit in self._exports if facts["status"] == "ok" else ():
             values = {column: value for column, value in row.items() if column != "_forge"}
-            shaped = self._job.graphs[place % len(self._job.graphs)].exported(export, values)
+            shaped = self._job.graphs[place % len(self._job.graphs)].exported(export, values, facts["steps"])
             for reason in unfit(shaped or {}).values():
                 changed = True
                 _fail(facts, f"exports.{export.path.name}", reason)

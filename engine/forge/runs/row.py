@@ -14,9 +14,10 @@ from forge.pipeline.model import Check, Export, Pipeline, Variant
 from forge.pipeline.names import ROW, Binding
 from forge.runs.inputs import EARLIER_ERROR
 from forge.steps.concurrency import side_by_side
-from forge.steps.context import Context, Session, StepReplies
+from forge.steps.context import Context, Session
 from forge.steps.node import Node
-from forge.templating.compiler import Expression
+from forge.steps.record import StepReplies, facts_of
+from forge.templating.compiler import FORGE, Expression
 from forge.templating.values import SKIPPED, NeedsSkippedStep
 
 
@@ -73,6 +74,10 @@ class Graph:
         self.asking = {step.node for step in variant.steps.values() if step.askers}
         self.origins = _origins(pipeline, variant, binding)
         self._binding = binding
+        facts = {path[2:] for use in pipeline.uses for path in use.compiled.forge_paths}
+        self.inspected = {step for step, *_ in facts}
+        """The steps that some expression reads as `_forge.steps.NAME`."""
+        self.shows_tool_calls = {step for step, *fields in facts if fields[:1] in ([], ["tool_calls"])}
         used = (
             {name for use in pipeline.uses for name in use.names} - binding.columns.keys() - self.step_names
         )
@@ -86,12 +91,17 @@ class Graph:
                 names[name] = row[column]
         if self._binding.uses_row:
             names[ROW] = row
+        if self.inspected:
+            names[FORGE] = {"steps": {}}
         return names
 
-    def exported(self, export: Export, row: Row) -> Row | None:
-        """What `export` makes of a row's columns and steps, or None if it leaves the row out."""
+    def exported(self, export: Export, row: Row, entries: dict[str, Any]) -> Row | None:
+        """What `export` makes of a row's columns, steps and `_forge.steps`. None leaves the row out."""
         names = self.names_for({key: row[key] for key in row if key not in self.step_names})
         names |= {step: SKIPPED if row[step] is None else row[step] for step in self.step_names}
+        for step in self.inspected:
+            is_skipped = row[step] is None and step not in entries
+            names[FORGE]["steps"][step] = SKIPPED if is_skipped else facts_of(entries.get(step))
         if export.where is not None and not _unless_skipped(export.where, names):
             return None
         if export.columns is None:
@@ -173,6 +183,9 @@ class RowRun:
                     session.control.note_result(name, item.graph.index, error)
                 return
             self._settled.add(name)
+            if name in item.graph.inspected:
+                is_skipped = self._names[name] is SKIPPED
+                self._names[FORGE]["steps"][name] = SKIPPED if is_skipped else facts_of(self._entry(name))
             if session.observers:
                 value = None if self._names[name] is SKIPPED else self._names[name]
                 session.emit(RunEvent("value-ready", {"value": value}, item.number, name))
@@ -184,6 +197,11 @@ class RowRun:
             node = ready[0]
         if ready:
             await side_by_side(self._run_from, ready)
+
+    def _entry(self, step: str) -> dict[str, Any] | None:
+        if (record := self._records.get(step)) and record.replies:
+            return record.entry(with_tool_calls=step in self._item.graph.shows_tool_calls)
+        return None
 
     @property
     def reused(self) -> int:
@@ -198,8 +216,8 @@ class RowRun:
         for node in item.graph.nodes:
             value = self._names.get(node.name)
             row[node.name] = None if value is SKIPPED else value
-            if (record := self._records.get(node.name)) and record.replies:
-                entries[node.name] = record.entry()
+            if entry := self._entry(node.name):
+                entries[node.name] = entry
         if not error and len(self._settled) < len(item.graph.nodes):
             status, error = self._fault()
         checks: dict[str, bool | None] = {}
@@ -211,7 +229,8 @@ class RowRun:
                 status, error = "failed", error or self._described(f"checks.{check.name}", failure)
         for export in item.graph.exports if status == "ok" else ():
             try:
-                item.graph.exported(export, row)  # Tried now, so that a fault fails its row and not the run.
+                # Tried now, so that a fault fails its row and not the run.
+                item.graph.exported(export, row, entries)
             except CallError as failure:
                 status, error = "failed", error or self._described(f"exports.{export.path.name}", failure)
         row["_forge"] = {

@@ -14,6 +14,7 @@ from forge.core.calls import StepGivenUp
 from forge.core.chat import Image
 from forge.core.errors import CallError, ErrorCode
 from forge.core.hookspecs import Observer
+from forge.core.yaml12 import KeyPath
 from forge.pipeline.model import Pipeline
 from forge.plugins import Plugins, setting_up
 from forge.steps.context import Session
@@ -32,8 +33,25 @@ def calls_for(pipeline: Pipeline, host: ModelService | None = None, outer: Budge
     if host is None or not config.document.data.keys().isdisjoint(("endpoints", "stages")):
         host = ModelService(config.settings, config.stages, config.plugins)
     scope = CallScope(host, config.settings, Budget(pipeline.ceilings, outer) if pipeline.ceilings else outer)
+    _check_prices(pipeline, scope)
     _check_budget(pipeline, scope)
+    pipeline.config.document.raise_problems()
     return scope
+
+
+def _check_prices(pipeline: Pipeline, scope: CallScope) -> None:
+    """An expression that reads a step's `usd` needs the price of its model."""
+    for use in pipeline.uses:
+        for name in {path[2] for path in use.compiled.forge_paths if path[3:] == ("usd",)}:
+            askers = [each for variant in pipeline.variants for each in variant.steps[name].askers]
+            for model in {scope.resolve(route).first_model for _, routes in askers for route in routes}:
+                _check_price(model, use.path, pipeline, scope)
+
+
+def _check_price(model: str, path: KeyPath, pipeline: Pipeline, scope: CallScope) -> None:
+    if scope.settings.model(model).price is None:
+        hint = f"Add models: {{{model}: {{price: {{input: 1, output: 5}}}}}}, or price: 0."
+        pipeline.config.document.report(path, f"'{model}' has no price", hint)
 
 
 def _check_budget(pipeline: Pipeline, scope: CallScope) -> None:
@@ -50,10 +68,8 @@ def _check_budget(pipeline: Pipeline, scope: CallScope) -> None:
                 hint = "It could make a call cost more than max_tokens allows."
                 document.report(("steps", name), f"with a budget, its extra_body sets '{key}'", hint)
             for model in {model for route in routes for model in scope.resolve(route).revisions}:
-                if ceilings.usd is not None and scope.settings.model(model).price is None:
-                    hint = f"Add models: {{{model}: {{price: {{input: 1, output: 5}}}}}}, or price: 0."
-                    document.report(("budget", "usd"), f"'{model}' has no price", hint)
-    document.raise_problems()
+                if ceilings.usd is not None:
+                    _check_price(model, ("budget", "usd"), pipeline, scope)
 
 
 class LocalControl:

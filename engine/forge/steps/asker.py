@@ -22,7 +22,8 @@ from forge.core.events import (
 from forge.core.settings import Route
 from forge.core.steps import Names, StepContext
 from forge.steps.answers import AnswerSchema, Miss
-from forge.steps.context import Context, StepReplies
+from forge.steps.context import Context
+from forge.steps.record import StepReplies
 from forge.steps.tools import Tool, answer_call
 from forge.templating.compiler import Expression
 
@@ -49,9 +50,8 @@ class ModelAsker(Struct):
         find_fault: FaultFinder | None = None,
     ) -> Any:
         assert isinstance(context, Context)
-        return (
-            await self.converse(context, tuple(messages), on_event and EventForwarder(on_event), find_fault)
-        )[0]
+        listener = on_event and EventForwarder(on_event)
+        return (await self.converse(context, tuple(messages), listener, find_fault))[0]
 
     async def converse(
         self,
@@ -122,7 +122,7 @@ class ModelAsker(Struct):
                     wanted = "the corrected JSON" if schema else "the corrected answer"
                     answers = [Message("user", f"{miss}. Reply again with only {wanted}.")]
             request = replace(request, messages=(*request.messages, reply.as_message(), *answers))
-        # The finder's replies join this replies's, so that they are dropped with it if it is asked again.
+        # The finder's replies join these, so that they are dropped with it if it is asked again.
         if find_fault and (fault := await find_fault(replace(context, record=replies), value)):
             raise _Unusable(ErrorCode.STEP, fault)
         return value, reply
@@ -139,8 +139,10 @@ class ModelAsker(Struct):
         answers = await asyncio.gather(
             *(answer_call(call, place, self.tools, request, context, how) for place, call in enumerate(calls))
         )
-        failed = [(call, answer) for call, answer in zip(calls, answers, strict=True) if answer.is_error]
-        replies.tool_errors += tuple(f"{call.name}: {answer.content}" for call, answer in failed)
+        for call, answer in zip(calls, answers, strict=True):
+            replies.tool_uses += ((call, answer.content),)
+            if answer.is_error:
+                replies.tool_errors += (f"{call.name}: {answer.content}",)
         return answers
 
     def _value(self, reply: Reply, schema: AnswerSchema | None, context: Context) -> Any:

@@ -13,12 +13,13 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from forge.core.calls import Caller, Lineage
-from forge.core.chat import Image, Reply
+from forge.core.chat import Image
 from forge.core.errors import CallError
 from forge.core.events import RunEvent
 from forge.core.hookspecs import Observer
 from forge.core.values import digest
 from forge.steps.concurrency import RowLimit
+from forge.steps.record import StepReplies
 
 log = logging.getLogger("forge")
 
@@ -40,7 +41,7 @@ class RunControl(Protocol):
 
 
 class Session:
-    """What all the rows of a run run_all."""
+    """What all the rows of a run share."""
 
     def __init__(
         self, caller: Caller, control: RunControl, observers: dict[str, Observer], workers: int
@@ -73,46 +74,6 @@ class Session:
                 if name not in self._failed_observers:
                     self._failed_observers.add(name)
                     log.warning("the observer %s failed on %s: %r; the run goes on", name, event.type, error)
-
-
-class StepReplies(Struct):
-    """The replies behind one step's value for one row."""
-
-    replies: list[Reply] = []
-    repairs: int = 0
-    tool_errors: tuple[str, ...] = ()
-
-    def add(self, other: StepReplies) -> None:
-        self.replies += other.replies
-        self.repairs += other.repairs
-        self.tool_errors += other.tool_errors
-
-    def entry(self) -> dict[str, Any]:
-        """The step's entry in `_forge.steps`. It does not depend on the order in which replies came."""
-        lead, tokens_in, tokens_out, is_counted = self.replies[0], 0, 0, True
-        for reply in self.replies:
-            if reply is not lead:
-                lead = max(
-                    lead, reply, key=lambda each: (each.fallback_from or "", each.model, each.endpoint)
-                )
-            if reply.usage is None:
-                is_counted = False
-            else:
-                tokens_in += reply.usage.input_tokens
-                tokens_out += reply.usage.output_tokens
-        entry: dict[str, Any] = {
-            "model": lead.model,
-            "endpoint": lead.endpoint,
-            "input_tokens": tokens_in if is_counted else None,
-            "output_tokens": tokens_out if is_counted else None,
-        }
-        if lead.fallback_from:
-            entry["fallback_from"] = lead.fallback_from
-        if self.repairs:
-            entry["repairs"] = self.repairs
-        if self.tool_errors:
-            entry["tool_errors"] = sorted(self.tool_errors)
-        return entry
 
 
 class Context(Struct):

@@ -13,7 +13,8 @@ from forge.core.calls import FailedEarlier, Lineage, RunStopped, leaves_pending
 from forge.core.errors import CallError, ErrorCode
 from forge.core.values import digest
 from forge.steps.concurrency import run_all
-from forge.steps.context import Context, StepReplies
+from forge.steps.context import Context
+from forge.steps.record import StepReplies
 from forge.templating.compiler import Expression
 from forge.templating.values import SKIPPED, NeedsSkippedStep, plain, shown
 

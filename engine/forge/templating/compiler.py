@@ -21,6 +21,7 @@ from forge.templating.values import SKIPPED, NeedsSkippedStep
 
 _ONE_EXPRESSION = re.compile(r"\s*\{\{((?:(?!\{\{).)*)\}\}\s*", re.DOTALL)
 _RESULT = "forge_result"
+FORGE = "_forge"
 
 
 def sole_expression(source: str) -> str | None:
@@ -35,12 +36,16 @@ class Compiled:
         self.source = source
         self.fields = frozenset(_field_paths(tree))
         """Each `a.b.c` in it, as a tuple."""
+        self.forge_paths = frozenset(_forge_paths(tree))
+        """Each `_forge.steps.NAME` in it, with the fields that follow."""
         nesting = _Nesting(self._nested.values)
         tree = nesting.visit(tree) if self._nested.values else tree
         tree = Strictness(is_condition=is_condition).visit(tree).set_lineno(1)
         tree.set_environment(sandbox)
-        self.own_names = frozenset(meta.find_undeclared_variables(tree))
-        self.nested_paths = [path for path in nesting.paths if path[0] in self.own_names]
+        self.variables = frozenset(meta.find_undeclared_variables(tree)) - {FORGE}
+        self.own_names = self.variables | {path[2] for path in self.forge_paths}
+        """Its variables, and the steps that it reads through `_forge.steps`."""
+        self.nested_paths = [path for path in nesting.paths if path[0] in self.variables]
         """What it reads of the vars and matrix values that hold templates."""
         self._sandbox = sandbox
         self._render = sandbox.from_string(tree).root_render_func
@@ -219,6 +224,22 @@ def _field_paths(tree: nodes.Node) -> Iterator[tuple[str, ...]]:
     for node in tree.find_all((nodes.Getattr, nodes.Getitem)):
         if id(node) not in methods and (path := _path(node)) and path[0] not in rebound:
             yield path
+
+
+def _forge_paths(node: nodes.Node) -> Iterator[tuple[str, ...]]:
+    """A step must be named outright, so that it is known to be a dependency."""
+    if isinstance(node, nodes.Call) and isinstance(node.node, nodes.Getattr):
+        parts = [node.node.node, *node.iter_child_nodes(exclude=("node",))]  # A method's name is no field.
+    elif (path := _path(node)) and path[0] == FORGE:
+        if len(path) < 3 or path[1] != "steps":
+            hint = "Write _forge.steps.NAME.FIELD, as in _forge.steps.reply.output_tokens."
+            raise UsageError(Problem(f"{'.'.join(path)} names no step", line=node.lineno, hint=hint))
+        yield path
+        return
+    else:
+        parts = list(node.iter_child_nodes())
+    for part in parts:
+        yield from _forge_paths(part)
 
 
 def _path(node: nodes.Node) -> tuple[str, ...] | None:
