@@ -4,6 +4,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from forge.core import limits
+from forge.core.aggregates import Aggregate
 from forge.core.chat import (
     Effort,
     FinishReason,
@@ -79,6 +80,7 @@ else:
 
 
 __all__ = [
+    "Aggregate",
     "Asker",
     "AsyncClient",
     "Attempt",

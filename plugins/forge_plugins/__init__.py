@@ -69,6 +69,13 @@ def forge_filters() -> Offers:
 
 
 @hookimpl
+def forge_aggregates() -> Offers:
+    from forge_plugins.aggregates import AGGREGATES
+
+    return AGGREGATES
+
+
+@hookimpl
 def forge_readers() -> Offers:
     return _offer(
         csv="formats.delimited:csv_reader",

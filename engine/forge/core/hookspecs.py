@@ -9,6 +9,7 @@ from typing import Any
 
 import pluggy
 
+from forge.core.aggregates import Aggregate
 from forge.core.events import RunEvent
 from forge.core.formats import Reader, Writer
 from forge.core.stages import (
@@ -77,6 +78,11 @@ def forge_tools() -> Mapping[str, Callable[..., Any]]:
 @hookspec
 def forge_filters() -> Mapping[str, Callable[..., Any]]:
     """Template filters, for `{{ value | NAME }}`."""
+
+
+@hookspec
+def forge_aggregates() -> Mapping[str, Callable[[], Aggregate]]:
+    """Ways to make one figure of a score's rows, for `aggregate: NAME`."""
 
 
 @hookspec

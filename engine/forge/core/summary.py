@@ -1,11 +1,16 @@
 """A run's figures and gates."""
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
 _Z_95 = 1.959964
+ALPHA = 0.05
+"""A difference is taken for real when chance would give it no more often than this."""
+
+MaxDrop = float | Literal["chance"]
+Interval = tuple[float, float]
 
 
 class Rate(Struct, kw_only=True):
@@ -49,12 +54,34 @@ class Flip(Struct):
     """Its key, or else the start of its input values."""
     passes: bool
     """Whether it passes now."""
+    answers: list[tuple[str, str, str]] = []
+    """Each step whose value changed: its name, and the start of the old value and of the new."""
 
 
-class Comparison(Struct):
+class Change(Struct, kw_only=True):
+    """Whether chance explains a change from the baseline."""
+
+    interval: Interval | None = None
+    """The 95% interval of the new figure less the old."""
+    p: float | None = None
+    """Two-sided."""
+    p_worse: float | None = None
+    """For `max_drop: chance`: one-sided, and corrected for the number of such gates."""
+    detectable: float | None = None
+    """For `max_drop: chance`: about the smallest fall that would fail it, if any could."""
+
+    def allows(self, drop: float | None, max_drop: MaxDrop) -> bool:
+        if drop is None:
+            return False
+        if max_drop == "chance":
+            return self.p_worse is not None and self.p_worse > ALPHA
+        return drop <= max_drop
+
+
+class Comparison(Change):
     """One check against the baseline, over the rows that both runs have."""
 
-    max_drop: float
+    max_drop: MaxDrop
     old: Rate
     new: Rate
     broke: int = 0
@@ -76,9 +103,13 @@ class Comparison(Struct):
         return (old.passed * new.checked - new.passed * old.checked) / (old.checked * new.checked)
 
     @property
+    def is_gate(self) -> bool:
+        return self.max_drop == "chance" or self.max_drop < 1
+
+    @property
     def held(self) -> bool:
         """Having compared nothing is a failure, unless no fall at all could have been one."""
-        return self.max_drop >= 1 or (self.drop is not None and self.drop <= self.max_drop)
+        return not self.is_gate or self.allows(self.drop, self.max_drop)
 
 
 class Overlap(Struct):
@@ -103,6 +134,127 @@ class CheckResult(Rate):
         return self.rate is not None and self.rate >= self.min_rate
 
 
+class ScoreChange(Change):
+    """One score against the baseline, over the rows that have a value in both runs."""
+
+    max_drop: MaxDrop | None = None
+    lower_is_better: bool = False
+    is_share: bool = False
+    old: float | None = None
+    new: float | None = None
+    n: int = 0
+    missing: int = 0
+    """Rows that had a number in the baseline and have none now."""
+    may_miss: int = 0
+    broke: int = 0
+    fixed: int = 0
+    flips: list[Flip] = []
+    """As a check's, where each row is right or wrong."""
+
+    @property
+    def drop(self) -> float | None:
+        """How much worse it got; negative if it got better."""
+        if self.old is None or self.new is None:
+            return None
+        return _rounded(self.new - self.old if self.lower_is_better else self.old - self.new)
+
+    @property
+    def is_gate(self) -> bool:
+        return self.max_drop is not None
+
+    @property
+    def held(self) -> bool:
+        if self.max_drop is None:
+            return True
+        return self.missing <= self.may_miss and self.allows(self.drop, self.max_drop)
+
+
+class Slice(Struct):
+    """A score over the rows that share one value of a `by`."""
+
+    value: float | None
+    n: int
+    missing: int
+
+
+class LabelResult(Struct):
+    precision: float
+    recall: float
+    f1: float
+    n: int
+    """How many rows expect the label."""
+    failed: int
+    """How many of those have no prediction."""
+
+
+class ScoreResult(Struct, kw_only=True):
+    name: str
+    aggregate: str
+    value: float | None = None
+    interval: Interval | None = None
+    n: int = 0
+    missing: int = 0
+    """Rows that are left out because they have no number, or no expected label."""
+    may_miss: int = 0
+    min: float | None = None
+    max: float | None = None
+    max_drop: MaxDrop | None = None
+    is_share: bool = False
+    """It is a pass rate, and is shown as a percentage."""
+    highest: float | None = None
+    """For a boolean with both `min` and `max`: the value if the failed rows were true, which `max` gates."""
+    by: dict[str, dict[str, Slice]] = {}
+    figures: dict[str, float] = {}
+    """For labels or lists: each of the built-in aggregates."""
+    labels: dict[str, LabelResult] = {}
+    confusion: dict[str, dict[str, int]] = {}
+    """Rows by expected label, and then by predicted label."""
+    baseline: ScoreChange | None = None
+
+    @property
+    def is_gate(self) -> bool:
+        return self.min is not None or self.max is not None
+
+    @property
+    def held(self) -> bool:
+        """Whether it is within `min` and `max`; `baseline` is a gate of its own."""
+        if not self.is_gate:
+            return True
+        if self.value is None or self.missing > self.may_miss:
+            return False
+        is_low = self.min is not None and _rounded(self.value) < _rounded(self.min)
+        is_high = self.max is not None and _rounded(self.highest or self.value) > _rounded(self.max)
+        return not (is_low or is_high)
+
+
+def _rounded(value: float) -> float:
+    """Without the error of binary fractions, so that a figure exactly on its gate holds."""
+    return float(f"{value:.12g}")
+
+
+class Contrast(Struct):
+    """A check or score of the best combination, `a`, against that of another, on the rows that both have."""
+
+    name: str
+    a: dict[str, Any]
+    b: dict[str, Any]
+    difference: float
+    """a less b."""
+    interval: Interval | None
+    p: float
+    """Two-sided, and corrected for the number of pairs of combinations."""
+    n: int
+    is_share: bool = False
+    lower_is_better: bool = False
+
+    @property
+    def verdict(self) -> str:
+        """`a` can be worse on these rows only if it has other rows too."""
+        if self.p > ALPHA:
+            return "cannot be told apart"
+        return "better" if (self.difference < 0) == self.lower_is_better else "worse"
+
+
 class Combination(Struct):
     """The rows of one combination of matrix values. Without a matrix there is one."""
 
@@ -113,6 +265,12 @@ class Combination(Struct):
     pending: int = 0
     by_fallback: int = 0
     may_fail: int = 0
+    scores: list[ScoreResult] = []
+    usd: float | None = None
+    """What its replies cost, reused ones included. None if any has no price."""
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    """Likewise. None if a server did not count them."""
 
     @property
     def rows(self) -> int:
@@ -184,6 +342,7 @@ class Summary(Struct):
     baseline: Overlap | None = None
     shard: ShardNote | None = None
     tool_errors: ToolErrors | None = None
+    comparisons: list[Contrast] = []
 
     @property
     def rows(self) -> int:
@@ -223,5 +382,9 @@ class Summary(Struct):
             return 4 if self.stop else 3
         if self.shard:
             return 0
-        checks = [check for each in self.combinations for check in each.checks]
-        return 0 if all(each.held and (each.baseline is None or each.baseline.held) for each in checks) else 1
+        results: list[CheckResult | ScoreResult] = []
+        for combination in self.combinations:
+            results += [*combination.checks, *combination.scores]
+        return (
+            0 if all(each.held and (each.baseline is None or each.baseline.held) for each in results) else 1
+        )

@@ -16,6 +16,7 @@ from forge.pipeline.config import Config, load_file
 from forge.pipeline.document import dotted
 from forge.pipeline.model import Check, Export, InputSpec, Pipeline, Variant
 from forge.pipeline.scope import Scope
+from forge.pipeline.scores import check_floor, compile_scores
 from forge.pipeline.steps import StepCompiler
 from forge.templating.compiler import Compiler, NestedTemplates
 
@@ -53,6 +54,7 @@ def compile_pipeline(config: Config, variables: Mapping[str, Any]) -> Pipeline:
         output=config.folder / output if (output := setting("output", None)) else None,
         variants=variants,
         checks=_checks(late),
+        scores=compile_scores(late),
         exports=_exports(late),
         late_uses=late.uses,
         max_failed_rows=setting("max_failed_rows", 0),
@@ -151,6 +153,7 @@ def _checks(scope: Scope) -> list[Check]:
                     Problem("it names no step or column, so it checks nothing", hint="Unquote it.")
                 )
             when = scope.condition(keys["when"], ("checks", name, "when")) if "when" in keys else None
+            check_floor(keys, "min_rate")
             checks.append(Check(name, that, when, keys.get("min_rate", 1), keys.get("max_drop", 0)))
     return checks
 

@@ -5,7 +5,9 @@ from typing import Any
 
 from msgspec import Struct
 
+from forge.core.aggregates import Aggregate
 from forge.core.settings import Ceilings
+from forge.core.summary import MaxDrop
 from forge.pipeline.config import Config
 from forge.pipeline.scope import Use
 from forge.pipeline.steps import CompiledStep
@@ -31,7 +33,25 @@ class Check(Struct, frozen=True):
     that: Expression
     when: Expression | None
     min_rate: float
-    max_drop: float
+    max_drop: MaxDrop
+
+
+class Score(Struct, frozen=True):
+    name: str
+    value: Expression
+    """Or `predicted`, if there is an `expected`."""
+    expected: Expression | None
+    aggregate_name: str
+    aggregate: Aggregate
+    when: Expression | None
+    by: dict[str, Expression]
+    min: float | None
+    max: float | None
+    max_drop: MaxDrop | None
+
+    @property
+    def lower_is_better(self) -> bool:
+        return self.max is not None and self.min is None
 
 
 class Export(Struct, frozen=True):
@@ -57,9 +77,10 @@ class Pipeline(Struct):
     output: Path | None
     variants: list[Variant]
     checks: list[Check]
+    scores: list[Score]
     exports: list[Export]
     late_uses: list[Use]
-    """Those of checks and exports, which see every step."""
+    """Those of checks, scores and exports, which see every step."""
     max_failed_rows: int | str
     ceilings: Ceilings | None
 

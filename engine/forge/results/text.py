@@ -44,7 +44,8 @@ def change_of(comparison: Comparison) -> str:
     flips = f"{comparison.broke:,} broke, {comparison.fixed:,} fixed"
     if comparison.unchecked:
         flips += f"; {counted(comparison.unchecked, 'row')} no longer checked, counted as missed"
-    return f"{change}, {rates}; {flips}; may fall {comparison.max_drop * 100:g} points"
+    allowed = "by chance" if comparison.max_drop == "chance" else f"{comparison.max_drop * 100:g} points"
+    return f"{change}, {rates}; {flips}; may fall {allowed}"
 
 
 def flip_of(flip: Flip, what: str = "") -> str:

@@ -104,7 +104,7 @@ def require_overlap(overlap: Overlap, comparisons: Comparisons, matching: str) -
     rows = (overlap.matched + overlap.only_new + overlap.unanswered) // len(comparisons)
     for matrix, by_check in comparisons:
         for comparison in by_check.values():
-            if comparison.max_drop < 1 and comparison.rows * 2 < rows:
+            if comparison.is_gate and comparison.rows * 2 < rows:
                 share = f"{comparison.rows:,} of {counted(rows, 'row')}{in_combination(matrix)}"
                 message = f"it has a result for only {share}, so most of the run would not be gated"
                 raise UsageError(Problem(message, overlap.path, hint=f"Make a new baseline. {matching}"))

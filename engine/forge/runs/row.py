@@ -13,6 +13,7 @@ from forge.core.values import digest
 from forge.pipeline.model import Check, Export, Pipeline, Variant
 from forge.pipeline.names import ROW, Binding
 from forge.runs.inputs import EARLIER_ERROR
+from forge.runs.scoring import Scorer
 from forge.steps.concurrency import side_by_side
 from forge.steps.context import Context, Session
 from forge.steps.node import Node
@@ -64,6 +65,7 @@ class Graph:
         self.variants = len(pipeline.variants)
         self.matrix = variant.matrix
         self.checks = pipeline.checks
+        self.scorer = Scorer(pipeline.scores) if pipeline.scores else None
         self.exports = pipeline.exports
         self.nodes = [step.node for step in variant.steps.values()]
         self.roots = [node for node in self.nodes if not node.needs]
@@ -227,6 +229,11 @@ class RowRun:
             except CallError as failure:
                 checks[check.name] = False
                 status, error = "failed", error or self._described(f"checks.{check.name}", failure)
+        scored: dict[str, Any] = {}
+        if item.graph.scorer and status != "pending":
+            scored, fault = item.graph.scorer.facts(self._names, item.graph.step_names - self._settled)
+            if fault:
+                status, error = "failed", error or self._described(*fault)
         for export in item.graph.exports if status == "ok" else ():
             try:
                 # Tried now, so that a fault fails its row and not the run.
@@ -238,6 +245,7 @@ class RowRun:
             "status": status,
             "error": error,
             "checks": checks,
+            **scored,
             "matrix": item.graph.matrix,
             "steps": entries,
         }

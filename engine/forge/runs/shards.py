@@ -151,7 +151,7 @@ def origin_of(job: Job) -> Origin:
     pipeline, config = job.pipeline, job.pipeline.config
     recipe = (
         [config.document.data.get(key) for key in _SHAPING_ROWS],
-        [check.name for check in pipeline.checks],
+        [check.name for check in pipeline.checks] + [score.name for score in pipeline.scores],
         [use.compiled.source for use in pipeline.uses],
         sorted(path.read_bytes().replace(b"\r\n", b"\n") for path in config.plugins.files.values()),
     )

@@ -221,5 +221,5 @@ def _reduced(row: Row) -> Row:
         return row
     error = record.get("error") or {}
     parts = [str(error[key]) for key in ("step", "code", "message") if error.get(key)]
-    kept = {key: record[key] for key in ("checks", "matrix") if record.get(key)}
+    kept = {key: record[key] for key in ("checks", "scores", "matrix") if record.get(key)}
     return row | {"_forge": {"status": record.get("status"), "error": ": ".join(parts) or None, **kept}}
