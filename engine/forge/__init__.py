@@ -65,7 +65,7 @@ from forge.core.stages import (
 )
 from forge.core.steps import Asker, Names, Step, StepContext, StepFactory, StepSetup
 from forge.core.summary import Summary
-from forge.core.values import compile_pattern
+from forge.core.values import compile_pattern, is_too_deep
 from forge.core.yaml12 import load_yaml, yaml_items
 
 if _TYPE_CHECKING:
@@ -159,6 +159,7 @@ __all__ = [
     "arun",
     "compile_pattern",
     "hookimpl",
+    "is_too_deep",
     "limits",
     "load_yaml",
     "missing_extra",

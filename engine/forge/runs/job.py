@@ -20,6 +20,7 @@ from forge.pipeline.names import ROW, Binder, Binding
 from forge.runs.inputs import CheckedInput, check_input
 from forge.runs.row import Graph, WorkItem, graphs_of
 from forge.runs.shards import Shard, Share, take_share
+from forge.runs.trials import try_filters
 from forge.store.scratch import Occurrences, scratch_folder
 
 
@@ -121,6 +122,7 @@ def open_job(options: JobOptions) -> Iterator[Job]:
         binding = Binder(pipeline, checked_input.columns if checked_input else None).bind()
         document.raise_problems()
         assert checked_input is not None
+        try_filters(pipeline, binding, checked_input)
         graphs = graphs_of(pipeline, binding)
         share = take_share(options.shard, pipeline, checked_input) if options.shard else None
         yield Job(options, pipeline, spec, checked_input, binding, folder, graphs, share)

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
+from copy import deepcopy
 from functools import cache, cached_property
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
@@ -38,6 +39,8 @@ class Compiled:
         """Each `a.b.c` in it, as a tuple."""
         self.forge_paths = frozenset(_forge_paths(tree))
         """Each `_forge.steps.NAME` in it, with the fields that follow."""
+        self.trials = compiler.trials(source, tree)
+        """Expressions that raise if a filter's arguments are bad, whatever it will be applied to."""
         nesting = _Nesting(self._nested.values)
         tree = nesting.visit(tree) if self._nested.values else tree
         tree = Strictness(is_condition=is_condition).visit(tree).set_lineno(1)
@@ -135,6 +138,18 @@ class Compiler:
         if inside and source == f"{{{{{inside.strip('-+')}}}}}" and "}}" not in inside:
             return self.expression(source)
         return self.template(source + "\n" * source.endswith("\n"))
+
+    def trials(self, source: str, tree: nodes.Template) -> list[Expression]:
+        """For each filter that sets `tries_rows`: its use on its `trial_value`."""
+        trials = []
+        for use in _always_applied(tree):
+            function = self.sandbox.filters[use.name]
+            if hasattr(function, "tries_rows") and not isinstance(use.node, nodes.Const):
+                trial = deepcopy(use, {id(self.sandbox): self.sandbox})
+                trial.node = nodes.Const(vars(function)["trial_value"])
+                body = nodes.Template([nodes.Assign(nodes.Name(_RESULT, "store"), trial)])
+                trials.append(Expression(source, body, self, False))
+        return trials
 
     def _template(self, source: str) -> Template:
         try:
@@ -283,9 +298,29 @@ def check_arguments(use: nodes.Filter, function: Callable[..., Any]) -> None:
 
 
 def _literal(node: nodes.Expr) -> Any:
-    if not isinstance(node, nodes.Const):
-        raise nodes.Impossible
-    return node.value
+    match node:
+        case nodes.Const():
+            return node.value
+        case nodes.Neg():
+            return -_literal(node.node)
+        case nodes.List() | nodes.Tuple():
+            return [_literal(each) for each in node.items]
+        case nodes.Dict():
+            return {_literal(pair.key): _literal(pair.value) for pair in node.items}
+    raise nodes.Impossible
+
+
+def _always_applied(node: nodes.Node) -> Iterator[nodes.Filter]:
+    """The filters that no condition or loop stands before."""
+    if isinstance(node, nodes.Filter):
+        yield applied_filter(node)
+    if isinstance(node, nodes.CondExpr | nodes.If):
+        yield from _always_applied(node.test)
+    elif isinstance(node, nodes.And | nodes.Or):
+        yield from _always_applied(node.left)
+    elif isinstance(node, nodes.Expr | nodes.Template | nodes.Output | nodes.Assign):
+        for child in node.iter_child_nodes():
+            yield from _always_applied(child)
 
 
 def is_template(value: Any) -> bool:

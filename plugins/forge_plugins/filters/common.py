@@ -1,4 +1,4 @@
-"""The filters that forge adds to Jinja's. Each fails rather than guesses."""
+"""Filters over text and lists, and the checks on what any filter is given."""
 
 import math
 import re
@@ -15,17 +15,17 @@ from forge import compile_pattern, limits
 # Checks of what a filter is given.
 
 
-def _shown(value: Any) -> str:
+def shown(value: Any) -> str:
     text = json.encode(value).decode()
     return text if len(text) <= 60 else f"{text[:60]}…"
 
 
-def _require(kind: type[str] | type[list[Any]], value: Any, filter: str) -> None:
+def require(kind: type[str] | type[list[Any]], value: Any, filter: str) -> None:
     if not isinstance(value, kind):
-        raise TypeError(f"{filter} needs {'text' if kind is str else 'a list'}, not {_shown(value)}")
+        raise TypeError(f"{filter} needs {'text' if kind is str else 'a list'}, not {shown(value)}")
 
 
-def _takes_text[T: Callable[..., Any]](filter: T) -> T:
+def takes_text[T: Callable[..., Any]](filter: T) -> T:
     """Lets forge try the filter's literal arguments, on empty text, before any call."""
     vars(filter)["trial_value"] = ""
     return filter
@@ -51,7 +51,7 @@ def number(value: Any, default: Any = ...) -> Any:
         return found
     if default is ...:
         raise ValueError(
-            f"{_shown(value)} is not a number; pick one out with extract, or write number(default=none)"
+            f"{shown(value)} is not a number; pick one out with extract, or write number(default=none)"
         )
     return default
 
@@ -73,35 +73,35 @@ def _spelt(text: str) -> int | float | None:
     return int(exact) if exact == int(exact) else near
 
 
-@_takes_text
+@takes_text
 def extract(text: str | None, regex: str, last: bool = False) -> Any:
     """The first match, or its group, or the list of its groups. Null if nothing matches."""
     if text is None:
         return None
-    _require(str, text, "extract")
+    require(str, text, "extract")
     if (found := _search(regex, text, last)) is None:
         return None
     return found[found.re.groups] if found.re.groups < 2 else list(found.groups())
 
 
-@_takes_text
+@takes_text
 def matches(text: str, regex: str) -> bool:
     """Whether `regex` is found anywhere. Null is refused, or `not (x | matches(...))` would pass on it."""
-    _require(str, text, "matches")
+    require(str, text, "matches")
     return _search(regex, text) is not None
 
 
 def _search(regex: str, text: str, last: bool = False) -> Any:
-    _require(str, regex, "a regex")
+    require(str, regex, "a regex")
     try:
         pattern = compile_pattern(regex.translate(_EATEN_ESCAPES))
     except ValueError as error:
-        raise ValueError(f"bad regex {_shown(regex)}: {error}") from None
+        raise ValueError(f"bad regex {shown(regex)}: {error}") from None
     try:
         found = pattern.finditer(text, timeout=limits.PATTERN_SECONDS)
         return next(iter(deque(found, 1) if last else found), None)
     except TimeoutError:
-        cause = f"the regex {_shown(regex)} took over {limits.PATTERN_SECONDS} s"
+        cause = f"the regex {shown(regex)} took over {limits.PATTERN_SECONDS} s"
         raise ValueError(f"{cause}; look for a repeat inside a repeat") from None
 
 
@@ -110,25 +110,25 @@ def _search(regex: str, text: str, last: bool = False) -> Any:
 
 def majority(values: list[Any]) -> Any:
     """The commonest value that is not null. A tie goes to the one that came first."""
-    _require(list, values, "majority")
-    votes = [(_ballot(value), value) for value in values if value is not None]
-    counts = Counter(ballot for ballot, _ in votes)
+    require(list, values, "majority")
+    votes = [(json_key(value), value) for value in values if value is not None]
+    counts = Counter(key for key, _ in votes)
     return max(votes, key=lambda vote: counts[vote[0]])[1] if votes else None
 
 
-def _ballot(value: Any) -> Hashable:
-    """Equal for equal JSON: 1 and 1.0 are one vote, 1 and true are not, and key order does not count."""
+def json_key(value: Any) -> Hashable:
+    """Equal for equal JSON: 1 and 1.0 are equal, 1 and true are not, and key order does not count."""
     if isinstance(value, dict):
-        return frozenset((key, _ballot(each)) for key, each in value.items())
+        return frozenset((key, json_key(each)) for key, each in value.items())
     if isinstance(value, list):
-        return tuple(map(_ballot, value))
+        return tuple(map(json_key, value))
     return isinstance(value, bool), value
 
 
 def zipped(first: list[Any], second: list[Any], *more: list[Any]) -> list[list[Any]]:
     lists = (first, second, *more)
     for each in lists:
-        _require(list, each, "zip")
+        require(list, each, "zip")
     if any(len(each) != len(first) for each in lists):
         raise ValueError(f"zip needs lists of one length, not {' and '.join(str(len(x)) for x in lists)}")
     return [list(items) for items in zip(*lists, strict=True)]
@@ -146,14 +146,14 @@ _BREAKS = (r"\n[ \t\r]*\n", r"[.!?][\"')]?\s|。|\uff01|\uff1f", r"\n", r"\s")
 _FEWEST_TOKENS = 10
 
 
-@_takes_text
+@takes_text
 def chunks(text: str, tokens: int, overlap: int = 0) -> list[str]:
     """Without overlap, the pieces joined are exactly `text`."""
-    _require(str, text, "chunks")
+    require(str, text, "chunks")
     if type(tokens) is not int or tokens < _FEWEST_TOKENS:
-        raise ValueError(f"chunks needs a whole number of tokens from {_FEWEST_TOKENS}, not {_shown(tokens)}")
+        raise ValueError(f"chunks needs a whole number of tokens from {_FEWEST_TOKENS}, not {shown(tokens)}")
     if type(overlap) is not int or not 0 <= overlap <= tokens // 2:
-        raise ValueError(f"the overlap is a whole number from 0 to half of tokens, not {_shown(overlap)}")
+        raise ValueError(f"the overlap is a whole number from 0 to half of tokens, not {shown(overlap)}")
     data, token = text.encode(), re.compile(_TOKEN)
     pieces, start = [], 0
     while start < len(data):
@@ -185,13 +185,3 @@ def _character_start(data: bytes, place: int) -> int:
     while place < len(data) and data[place] & 0xC0 == 0x80:
         place -= 1
     return place
-
-
-FILTERS: dict[str, Callable[..., Any]] = {
-    "number": number,
-    "extract": extract,
-    "matches": matches,
-    "majority": majority,
-    "zip": zipped,
-    "chunks": chunks,
-}
