@@ -58,7 +58,7 @@ def forge_metrics() -> Offers:
 
 @hookimpl
 def forge_steps() -> Offers:
-    return _offer(python="python_step:PythonStep", agent="agent:agent")
+    return _offer(python="python_step:PythonStep", agent="agent:agent", judge="judge:Judge")
 
 
 @hookimpl

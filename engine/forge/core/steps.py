@@ -62,6 +62,10 @@ class StepSetup(Protocol):
         """The step's `with`."""
 
     @property
+    def keys(self) -> Mapping[str, Any]:
+        """All of the step's own keys, as they are written."""
+
+    @property
     def folder(self) -> Path:
         """The pipeline's folder, which its paths are relative to."""
 
@@ -77,10 +81,11 @@ class StepSetup(Protocol):
         If `optional`, a name that the pipeline lacks is undefined, and not an error.
         """
 
-    def asker(self, **keys: Any) -> Asker:
+    def asker(self, *, pinned: bool = False, defaults: Mapping[str, Any] | None = None, **keys: Any) -> Asker:
         """`keys` are a prompt step's: `model`, `schema`, `tools`, `temperature` and so on.
 
-        They beat the step's own keys, which beat `defaults`.
+        They beat the step's own keys, which beat the pipeline's `defaults`. If `defaults` is given, it
+        takes their place, and counts as a preset. If `pinned`, no other model answers for the one named.
         """
 
     def module(self, name: str) -> ModuleType:

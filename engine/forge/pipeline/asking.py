@@ -110,8 +110,9 @@ class Keys:
 
 
 class AskerBuilder:
-    def __init__(self, keys: Keys, step: str, scope: Scope) -> None:
+    def __init__(self, keys: Keys, step: str, scope: Scope, pinned: bool = False) -> None:
         self._keys = keys
+        self._pinned = pinned
         self._step = step
         self._scope = scope
         self.routes: list[Route] = []
@@ -153,7 +154,7 @@ class AskerBuilder:
     def _route(self) -> Callable[[Names], Route]:
         if by_complexity := self._keys.compiled("complexity", self._routed, self._scope):
             return by_complexity
-        route: Route = self._keys.compiled("model", self._named, self._scope) or Route()
+        route: Route = self._keys.compiled("model", self._named, self._scope) or Route(pinned=self._pinned)
         if "model" not in self._keys and "complexity" not in self._keys:
             with self._scope.config.document.at("steps", self._step):
                 self._check_endpoints_choose()
@@ -164,11 +165,12 @@ class AskerBuilder:
         config, before = self._scope.config, len(self._scope.uses)
         model = str(self._scope.constant(given, path))
         check_served(model, config)
-        return Route(model, pinned=not self._scope.names_since(before).isdisjoint(config.section("matrix")))
+        is_compared = not self._scope.names_since(before).isdisjoint(config.section("matrix"))
+        return Route(model, pinned=self._pinned or is_compared)
 
     def _routed(self, given: str, path: KeyPath) -> Callable[[Names], Route]:
         level_of, config = self._scope.template(given, path), self._scope.config
-        pinned = not level_of.names.isdisjoint(config.section("matrix"))
+        pinned = self._pinned or not level_of.names.isdisjoint(config.section("matrix"))
         routes = {level: Route(model, pinned) for level, model in config.section("routes").items()}
         if "routes" not in config.document.data:
             raise UsageError(Problem("there are no routes", hint="Add routes: {low: MODEL, high: MODEL}."))

@@ -116,8 +116,8 @@ class StepCompiler:
     def _images(self, given: str | list[str], path: KeyPath) -> list[Callable[[Names], Any]]:
         return [self._scope.value(each, path) for each in ([given] if isinstance(given, str) else given)]
 
-    def _asker(self, keys: Keys) -> ModelAsker:
-        builder = AskerBuilder(keys, self._name, self._scope)
+    def _asker(self, keys: Keys, pinned: bool = False) -> ModelAsker:
+        builder = AskerBuilder(keys, self._name, self._scope, pinned)
         asker = builder.build()
         self._askers.append((asker, builder.routes))
         self._schema = builder.fixed_schema
@@ -139,6 +139,10 @@ class StepCompiler:
         return options
 
     @property
+    def keys(self) -> Mapping[str, Any]:
+        return self._given
+
+    @property
     def folder(self) -> Path:
         return self._scope.config.folder
 
@@ -151,12 +155,16 @@ class StepCompiler:
     def expression(self, source: str, *, optional: bool = False) -> Callable[[Names], Any]:
         return self._scope.expression(source, (*self._path, "with"), optional=optional)
 
-    def asker(self, **keys: Any) -> ModelAsker:
+    def asker(self, *, pinned: bool = False, defaults: Mapping[str, Any] | None = None, **keys: Any) -> ModelAsker:
         for key in keys.keys() - set(ASKING_KEYS):
             raise UsageError(Problem(f"unknown key '{key}'", hint=suggest(key, ASKING_KEYS, "keys")))
-        merged = self._keys.over(keys, (*self._path, "with"), self._scope)
+        base = self._keys
+        if defaults is not None:
+            base = Keys().over(dict(defaults), ("presets", self._kind), self._scope)
+            base = base.over(self._given, self._path, self._scope)
+        merged = base.over(keys, (*self._path, "with"), self._scope)
         merged.values = {key: value for key, value in merged.values.items() if value is not None}
-        return self._asker(merged)
+        return self._asker(merged, pinned)
 
     def module(self, name: str) -> ModuleType:
         return self._scope.config.plugins.module(name)
