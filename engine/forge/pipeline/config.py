@@ -11,10 +11,10 @@ from forge.core.errors import Problem, UsageError, suggest
 from forge.core.formats import Reader, Source, Writer
 from forge.core.settings import DEFAULT, Endpoint, Settings, StageChoice
 from forge.core.text import keep_secret
-from forge.core.yaml12 import KeyPath, load_yaml
-from forge.pipeline.document import Document, check_shape, read_text
+from forge.pipeline.document import Document, check_shape, parse_file
 from forge.pipeline.endpoints import endpoint_from, model_from, registry_endpoints, secrets_of
 from forge.pipeline.environment import Environment
+from forge.pipeline.include import File, merge_includes
 from forge.plugins import Plugins, setting_up
 
 BUILTIN_PRESETS: dict[str, dict[str, Any]] = {
@@ -39,6 +39,8 @@ class Config(Struct):
     settings: Settings
     endpoints_from: str | None
     """Where the endpoints came from, if not from the file."""
+    included: list[Path] = []
+    """The files that it includes, at any depth, and the `.env` that may be beside each."""
 
     def section(self, key: str) -> dict[str, Any]:
         """The entries of a top-level mapping whose shape is right."""
@@ -72,28 +74,28 @@ def read_config(
     may_have_none: bool = False,
     host: Settings | None = None,
     offline: bool = False,
+    included: list[Path] | None = None,
 ) -> Config:
     """A file with no endpoints takes its host's, or else the registry's. Problems stay in the document.
 
     `offline` is for work that calls no model: it reads no endpoint, so it needs no key or variable.
+    `included` receives what `Config.included` holds, even if reading fails.
     """
     folder = path.parent if path else Path()
     document = _parse(path) if path else Document("", {}, {})
     environment = Environment(folder)
-    if registry is not None or offline:
-        document.data.pop("endpoints", None)
+    included = [] if included is None else included
+    unread = ("endpoints", "models") if offline else ("endpoints",) if registry is not None else ()
+    homes = merge_includes(File(folder, document, environment), unread, included)
     if offline:
-        document.data.pop("models", None)
         host = Settings((Endpoint("offline", "", model="offline"),))
-    for key in document.data.keys() & {"endpoints", "models"}:
-        document.data[key] = environment.expand(document.data[key], (key,), document)
     check_shape(document, "pipeline")
 
     endpoints: list[Endpoint] = []
     source = None
     for id, keys in _sound_entries(document, "endpoints").items():
         with document.at("endpoints", id):
-            endpoints.append(endpoint_from(id, keys, folder, environment))
+            endpoints.append(endpoint_from(id, keys, homes[id].folder, homes[id].environment))
     models = {}
     for name, keys in _sound_entries(document, "models").items():
         with document.at("models", name, "price"):
@@ -115,21 +117,16 @@ def read_config(
     if plugins is None:
         document.raise_problems()
         raise AssertionError("a plugin that did not load has left a problem")
-    config = Config(path, folder, document, environment, plugins, settings, source)
+    config = Config(path, folder, document, environment, plugins, settings, source, included)
     _check_names(config)
     return config
 
 
 def _parse(path: Path) -> Document:
-    lines: dict[KeyPath, int] = {}
-    duplicates: list[Problem] = []
-    data = load_yaml(read_text(path), str(path), lines, duplicates)
-    if not isinstance(data, dict):
+    document = parse_file(path)
+    if not isinstance(document.data, dict):
         hint = "A pipeline is a mapping with 'endpoints' and 'steps'. 'forge init' writes one."
         raise UsageError(Problem("this is not a pipeline", str(path), 1, hint))
-    document = Document(str(path), data, lines)
-    for problem in duplicates:
-        document.add(problem)
     return document
 
 

@@ -11,7 +11,7 @@ import forge_schemas
 from forge.core import limits
 from forge.core.errors import CallError, Problem, UsageError, suggest
 from forge.core.formats import Source, refuse_binary
-from forge.core.yaml12 import KeyPath
+from forge.core.yaml12 import KeyPath, load_yaml
 
 _MOST_REPORTED = 100
 _TYPES = {
@@ -73,6 +73,11 @@ class Document:
         self.data = data
         self._lines = lines
         self._problems: dict[Problem, KeyPath | None] = {}
+        self._places: dict[KeyPath, tuple[Document, KeyPath]] = {}
+
+    def place(self, entry: KeyPath, source: Document, written: KeyPath) -> None:
+        """An entry, such as ("models", NAME), stands at `written` in `source`, perhaps an included file."""
+        self._places[entry] = source, written
 
     def line(self, path: KeyPath) -> int | None:
         while path and path not in self._lines:
@@ -86,10 +91,11 @@ class Document:
         """A problem that names no file of its own is placed at `path`."""
         if problem.file is None and path is not None:
             message = f"{dotted(path)}: {problem.message}" if path else problem.message
-            line = self.line(path)
+            source, written = self._places.get(path[:2], (self, path[:2]))
+            line = source.line((*written, *path[2:]))
             if line and problem.line and problem.line > 1:
                 line += problem.line  # Text of several lines is a block, which starts below its key.
-            problem = Problem(message, self.name, line, problem.hint)
+            problem = Problem(message, source.name, line, problem.hint)
         self._problems[problem] = path
 
     @contextmanager
@@ -109,8 +115,19 @@ class Document:
 
     def raise_problems(self) -> None:
         if self._problems:
-            order = sorted(self._problems, key=lambda each: (each.file != self.name, each.line or 0))
+            order = sorted(
+                self._problems, key=lambda each: (each.file != self.name, each.file or "", each.line or 0)
+            )
             raise UsageError(*order)
+
+
+def parse_file(path: Path) -> Document:
+    lines: dict[KeyPath, int] = {}
+    duplicates: list[Problem] = []
+    document = Document(str(path), load_yaml(read_text(path), str(path), lines, duplicates), lines)
+    for problem in duplicates:
+        document.add(problem)
+    return document
 
 
 def check_shape(document: Document, name: forge_schemas.Name) -> None:

@@ -3,6 +3,7 @@
 import io
 import os
 import re
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,12 @@ class Environment:
     def __init__(self, folder: Path) -> None:
         self.variables = _read_dotenv(folder / ".env") | dict(os.environ)
         self.secrets: set[str] = set()
+
+    def beside(self, folder: Path) -> Environment:
+        """For an included file: the `.env` in its folder gives what is not set yet. Secrets are shared."""
+        wider = copy(self)
+        wider.variables = _read_dotenv(folder / ".env") | self.variables
+        return wider
 
     def get(self, name: str) -> str | None:
         return self.variables.get(name, "").strip() or None

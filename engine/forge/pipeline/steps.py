@@ -155,7 +155,9 @@ class StepCompiler:
     def expression(self, source: str, *, optional: bool = False) -> Callable[[Names], Any]:
         return self._scope.expression(source, (*self._path, "with"), optional=optional)
 
-    def asker(self, *, pinned: bool = False, defaults: Mapping[str, Any] | None = None, **keys: Any) -> ModelAsker:
+    def asker(
+        self, *, pinned: bool = False, defaults: Mapping[str, Any] | None = None, **keys: Any
+    ) -> ModelAsker:
         for key in keys.keys() - set(ASKING_KEYS):
             raise UsageError(Problem(f"unknown key '{key}'", hint=suggest(key, ASKING_KEYS, "keys")))
         base = self._keys

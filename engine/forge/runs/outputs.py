@@ -229,6 +229,7 @@ def check_overwrites(job: Job, to: Destinations, targets: list[Path], inputs: li
 def _files_read(job: Job, registry: Path | None) -> Iterator[Path]:
     config = job.pipeline.config
     yield from config.plugins.files.values()
+    yield from config.included
     yield from filter(
         None, (config.path, config.folder / ".env", registry_file(registry, config.environment))
     )

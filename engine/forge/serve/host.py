@@ -35,10 +35,11 @@ class Host:
         folder = pipeline.parent if pipeline else Path()
         files = (pipeline, folder / ".env", registry_file(registry, Environment(folder)))
         self._files = [each for each in files if each]
-        self.stamps_at_start = self.stamps()
+        before_reading = self.stamps()
         self._may_be_empty = True
         self.config = self.read()
         """The last good settings. Read it anew for each request."""
+        self.stamps_at_start = self.stamps() | before_reading
         self.calls = _callers_scope(self.config)
         self.service = self.calls.service
         self.admission = Admission(self.service)
@@ -53,7 +54,13 @@ class Host:
         self.is_draining = False
 
     def read(self) -> Config:
-        config = read_config(self._pipeline, self._registry, may_have_none=self._may_be_empty)
+        included: list[Path] = []
+        try:
+            config = read_config(
+                self._pipeline, self._registry, may_have_none=self._may_be_empty, included=included
+            )
+        finally:  # A file at fault is watched too, so that mending it takes effect.
+            self._files = list(dict.fromkeys([*self._files, *included]))
         config.document.raise_problems()
         return config
 
@@ -63,9 +70,9 @@ class Host:
         self.key = config.environment.get(KEY_VARIABLE) or self.key  # An edit never opens the gateway.
         self.runtime.adopt_file()
 
-    def stamps(self) -> list[object]:
+    def stamps(self) -> dict[Path, object]:
         """These change when a file that the settings come from does."""
-        return [_stamp(each) for each in self._files]
+        return {each: _stamp(each) for each in self._files}
 
     def scrub(self, text: str) -> str:
         return self.config.settings.scrub(scrubbed_as_logged(text))
