@@ -71,7 +71,12 @@ class Judge:
         }
         self._task, verdict = _task(options)
         fields = {"reason": {"type": "string"}, **verdict}  # The reason comes first, to inform the verdict.
-        schema = {"type": "object", "properties": fields, "required": [*fields], "additionalProperties": False}
+        schema = {
+            "type": "object",
+            "properties": fields,
+            "required": [*fields],
+            "additionalProperties": False,
+        }
         self._ask = setup.asker(pinned=True, defaults={"temperature": 0}, schema=schema)
 
     async def __call__(self, context: StepContext) -> dict[str, Any]:

@@ -143,3 +143,31 @@ def test_conversations_pass_only_if_earlier_turns_are_kept_in_mind(example, fake
     server.script = "4417, 30 days, York or Leeds"
     assert example("conversations", server, "--fresh").exit_code == 1
     assert lines("out/conversations.jsonl")[1]["_forge"]["checks"] == {"says_it": True, "avoids_it": False}
+
+
+def test_a_new_prompt_is_judged_against_the_old_one(example, fake_server):
+    def reply(call):
+        if "<answer_a>" in call.prompt:
+            return {"reason": "So.", "winner": "A" if f"<answer_a>\n{liked}" in call.prompt else "B"}
+        return "Short" if "one word" in call.prompt else "Long"
+
+    server, liked = fake_server(reply), "Long"
+    assert example("pairwise", server, "--var", "judge=fake").exit_code == 0
+    assert [row["grade"]["winner"] for row in lines("out/pairwise.jsonl")] == ["answer"] * 4
+    liked = "Short"
+    assert example("pairwise", server, "--var", "judge=fake", "--fresh").exit_code == 1
+
+
+def test_the_job_that_is_moved_from_promptfoo_runs(run, fake_server):
+    def reply(call):
+        if call.model == "qwen3:32b":
+            return {"reason": "So.", "verdict": "pass"}
+        return "Paris" if "France" in call.prompt else "Sorry, 42" if "teacher" in call.prompt else "42"
+
+    server = fake_server(reply, models=["qwen3:8b", "qwen3:32b"])
+    page = (EXAMPLES.parent / "docs/how-to/coming-from-promptfoo.md").read_text("utf-8")
+    result = run(re.search(r"```yaml\n(.*?)```", page, re.S)[1].replace("http://localhost:11434", server.url))
+    assert result.exit_code == 1
+    assert [row["_forge"]["checks"] for row in result.rows] == [
+        {"as_expected": held, "polite": True} for held in (True, True, True, False)
+    ]
