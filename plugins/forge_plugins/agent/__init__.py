@@ -123,12 +123,12 @@ class Roles:
         self.tools = {name: each.tools or [] for name, each in specialists.items()}
 
         # The step's own `schema` and `ensure` are for the final answer alone.
-        keys = planner.asking_keys() | {"tools": None}
+        keys: dict[str, Any] = planner.asking_keys() | {"tools": None}
         plan_schema = prompts.plan_schema(list(specialists), options.max_steps)
         self.plan = setup.asker(**keys, schema=plan_schema, ensure=None)
+        unchecked: dict[str, Any] = {"schema": None, "ensure": None}
         self.specialists = {
-            name: setup.asker(**{"schema": None, "ensure": None} | each.asking_keys())
-            for name, each in specialists.items()
+            name: setup.asker(**unchecked | each.asking_keys()) for name, each in specialists.items()
         }
         self.review = setup.asker(**keys, schema=prompts.VERDICT_SCHEMA, ensure=None)
         self.answer = setup.asker(**keys)
