@@ -45,6 +45,9 @@ class RunOptions(TypedDict, total=False):
 
     vars: Mapping[str, Any]
     limit: int
+    sample: int
+    seed: int
+    until_decided: bool
     fresh: bool
     batch: bool
     registry: AnyPath
@@ -91,9 +94,10 @@ async def arun(pipeline: AnyPath, rows: Rows | None = None, **options: Unpack[Ru
     given: Mapping[str, Any] = options
     paths = {name: Path(given[name]) for name in (*_FILE_OPTIONS, "registry") if given.get(name) is not None}
     source = os.fspath(rows) if isinstance(rows, os.PathLike) else rows
-    if (limit := options.get("limit")) is not None and limit < 1:
-        raise UsageError(f"limit must be at least 1, not {limit}")
-    wanted = JobOptions(Path(pipeline), source, options.get("vars", {}), paths.pop("registry", None), limit)
+    choice = {name: given[name] for name in ("limit", "sample", "seed", "until_decided") if name in given}
+    wanted = JobOptions(
+        Path(pipeline), source, options.get("vars", {}), paths.pop("registry", None), **choice
+    )
     # Other rows must not replace the files that the pipeline's own input made.
     files = Destinations(own_files=rows is None, **paths)
     async with aside(open_job_for(files, wanted)) as (job, to):

@@ -122,6 +122,8 @@ def job_options[T: Callable[..., Any]](command: T) -> T:
     for option in (
         log_option,
         registry_option,
+        click.option("--seed", type=int, metavar="N", help="Which rows are drawn; default 0."),
+        click.option("--sample", type=click.IntRange(1), metavar="N", help="Only N rows, drawn at random."),
         click.option("--limit", type=click.IntRange(1), metavar="N", help="Only the first N rows."),
         click.option("--var", "variables", multiple=True, callback=_pairs, metavar="K=V", help="Set a var."),
         click.option("-i", "--input", metavar="PATH", help="A file, a glob, or - for standard input."),

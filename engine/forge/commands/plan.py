@@ -84,19 +84,21 @@ def info(pipeline: Path) -> None:
 
 @store.command()
 @job_options
-@click.option("--row", type=click.IntRange(1), default=1, metavar="N", help="As in _forge.row; default 1.")
+@click.option("--row", type=click.IntRange(1), metavar="N", help="As in _forge.row; default the first.")
 @_code_option
-def show(row: int, run_code: bool, **options: Any) -> None:
+def show(row: int | None, run_code: bool, **options: Any) -> None:
     """Show a row's requests, replies, reasoning and tool results."""
     from forge.core.text import counted
     from forge.runs.job import JobOptions, open_job
     from forge.runs.plan.stored import Transcript
 
     with open_job(JobOptions(**options)) as job, _existing_store(job.pipeline.config) as opened:
-        if row > job.checked_input.count:
-            raise UsageError(
-                f"there is no row {row}: the input has {counted(job.checked_input.count, 'row')}"
-            )
+        row = row or next(job.items()).number
+        if job.position(row) < 0:
+            if job.sample and row <= job.sample.of_rows:
+                raise UsageError(f"row {row} is not in this sample")
+            count = job.sample.of_rows if job.sample else job.checked_input.count
+            raise UsageError(f"there is no row {row}: the input has {counted(count, 'row')}")
         transcript = Transcript(job, opened, runs_code=run_code)
         run_loop(transcript.replay.run(transcript, row))
         _say(transcript.lines, job.pipeline.config)
@@ -123,8 +125,10 @@ def prune(
 
     if not unused and older_than is None:
         raise UsageError("say what to drop: --unused, --older-than DAYS, or both")
-    if options["limit"]:
-        raise UsageError(Problem("prune takes no --limit", hint="It would drop every other row's replies."))
+    for name in ("limit", "sample"):
+        if options[name]:
+            hint = "It would drop every other row's replies."
+            raise UsageError(Problem(f"prune takes no --{name}", hint=hint))
     config = read_config(options["pipeline"], options["registry"], needs_endpoints=False)
     config.document.raise_problems()
     with _existing_store(config) as opened:

@@ -42,6 +42,7 @@ def _result_options[T: Callable[..., Any]](command: T) -> T:
 @click.command()
 @job_options
 @_result_options
+@click.option("--until-decided", is_flag=True, help="Draw rows only until the gates' verdict is known.")
 @click.option("--fresh", is_flag=True, help="Ask everything again, whatever is stored.")
 @click.option("--batch", is_flag=True, help="Use batch APIs: half the price, and up to a day for each step.")
 @click.option("--shard", metavar="I/N", help="Run share I of N of the rows, for `forge merge` to join.")

@@ -69,6 +69,8 @@ class Change(Struct, kw_only=True):
     """For `max_drop: chance`: one-sided, and corrected for the number of such gates."""
     detectable: float | None = None
     """For `max_drop: chance`: about the smallest fall that would fail it, if any could."""
+    is_open: bool = False
+    """The run stopped early, and this gate was not decided."""
 
     def allows(self, drop: float | None, max_drop: MaxDrop) -> bool:
         if drop is None:
@@ -127,6 +129,7 @@ class CheckResult(Rate):
     name: str
     min_rate: float
     baseline: Comparison | None = None
+    is_open: bool = False
 
     @property
     def held(self) -> bool:
@@ -210,6 +213,7 @@ class ScoreResult(Struct, kw_only=True):
     confusion: dict[str, dict[str, int]] = {}
     """Rows by expected label, and then by predicted label."""
     baseline: ScoreChange | None = None
+    is_open: bool = False
 
     @property
     def is_gate(self) -> bool:
@@ -330,6 +334,19 @@ class ShardNote(Struct):
     """Its part of each budget and limit, in words."""
 
 
+class Selection(Struct):
+    """The run was not asked to take the whole input."""
+
+    by: Literal["limit", "sample", "until-decided"]
+    rows: int
+    of_rows: int | None = None
+    """Both count the input's rows. A limit leaves the rest unread."""
+    seed: int | None = None
+    stopped_early: bool = False
+    need_every_row: list[str] = []
+    """The gates that cannot be known to hold any sooner."""
+
+
 class Summary(Struct):
     pipeline: str
     combinations: list[Combination]
@@ -342,6 +359,7 @@ class Summary(Struct):
     baseline: Overlap | None = None
     shard: ShardNote | None = None
     tool_errors: ToolErrors | None = None
+    selection: Selection | None = None
     comparisons: list[Contrast] = []
 
     @property

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from forge.core.summary import Combination, Comparison, Flip, ShardNote, Summary
 from forge.core.text import counted, one_line
-from forge.results.text import change_of, rate_of, shard_lines, statuses
+from forge.results.text import change_of, rate_of, selection_lines, shard_lines, statuses
 
 
 class Gate(Struct, frozen=True):
@@ -18,7 +19,12 @@ class Gate(Struct, frozen=True):
     flipped: int = 0
     """How many rows flipped, of which `flips` are the first."""
     is_open: bool = False
-    """A shard has not failed it, and only the merge can pass it."""
+    """A shard has not failed it, and only the merge can pass it; or the run stopped before it was decided."""
+
+    def opened(self, is_open: bool) -> Gate:
+        """Its figures so far give no verdict."""
+        figures = f"{self.figures}; undecided when the run stopped"
+        return replace(self, held=True, figures=figures, is_open=True) if is_open else self
 
     @property
     def verdict(self) -> str:
@@ -29,6 +35,7 @@ def completion_gate(summary: Summary) -> Gate:
     figures = f"{counted(summary.rows, 'row')}: {statuses(summary)}"
     if summary.stop:
         figures += f". Stopped: {summary.stop.code}: {one_line(summary.stop.message, 2000)}"
+    figures = ". ".join([figures, *(line.removesuffix(".") for line in selection_lines(summary))])
     return Gate("the run finished", summary.is_complete, figures)
 
 
@@ -44,7 +51,9 @@ def failures_gate(combination: Combination, shard: ShardNote | None) -> Gate:
 
 def baseline_gate(check: str, comparison: Comparison) -> Gate:
     name, flipped = f"{one_line(check)} against the baseline", comparison.broke + comparison.fixed
-    return Gate(name, comparison.held, change_of(comparison), comparison.flips, flipped)
+    return Gate(name, comparison.held, change_of(comparison), comparison.flips, flipped).opened(
+        comparison.is_open
+    )
 
 
 def check_gates(combination: Combination, shard: ShardNote | None) -> Iterator[Gate]:
@@ -53,7 +62,7 @@ def check_gates(combination: Combination, shard: ShardNote | None) -> Iterator[G
             figures = f"{check.passed:,} of {check.checked:,} in this shard; left to forge merge"
             yield Gate(one_line(check.name), True, figures, is_open=True)
             continue
-        yield Gate(one_line(check.name), check.held, rate_of(check))
+        yield Gate(one_line(check.name), check.held, rate_of(check)).opened(check.is_open)
         if check.baseline is not None:
             yield baseline_gate(check.name, check.baseline)
 
@@ -76,7 +85,10 @@ def verdict_of(summary: Summary) -> Verdict:
     short = [gate.name for gate in gates if not gate.held]
     if not short and summary.shard:
         return Verdict("warn", "Shard finished", " ".join(shard_lines(summary)))
+    note = "".join(f" {line}" for line in selection_lines(summary))
     if not short:
-        return Verdict("good", "Passed", "Every gate held.")
+        return Verdict("good", "Passed", f"Every gate held.{note}")
     names = ", ".join(dict.fromkeys(short))
-    return Verdict("bad", "Failed", f"{len(short):,} of {counted(len(gates), 'gate')} fell short: {names}.")
+    return Verdict(
+        "bad", "Failed", f"{len(short):,} of {counted(len(gates), 'gate')} fell short: {names}.{note}"
+    )

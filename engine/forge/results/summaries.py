@@ -26,6 +26,7 @@ from forge.results.text import (
     in_combination,
     label,
     overlap_of,
+    selection_lines,
     shard_lines,
     spending,
     statuses,
@@ -55,6 +56,7 @@ _REPORT_HEAD = (
 def summary_lines(summary: Summary) -> Iterator[str]:
     yield f"{counted(summary.rows, 'row')} in {summary.seconds:.1f} s: {statuses(summary)}"
     yield spending(summary)
+    yield from selection_lines(summary)
     yield from shard_lines(summary)
     if summary.baseline:
         yield overlap_of(summary.baseline)
@@ -195,6 +197,7 @@ def json_of(summary: Summary) -> bytes:
         output=summary.output and _encodable(summary.output),
         **{name: getattr(summary, name) for name in _TOTALS},
         shard=summary.shard,
+        selection=summary.selection,
         tool_errors=summary.tool_errors,
         combinations=[_combination(each, is_judged=not summary.shard) for each in summary.combinations],
         models={name: _model(use) for name, use in summary.models.items()},
@@ -222,7 +225,14 @@ def _check(check: CheckResult) -> dict[str, Any]:
     if (found := check.baseline) is not None:
         rates = {"old": _rate(found.old), "new": _rate(found.new)}
         baseline = {"held": found.held, "drop": found.drop} | asdict(found) | rates
-    return {"held": check.held, "min_rate": check.min_rate, **_rate(check), "baseline": baseline}
+        if baseline.pop("is_open"):
+            baseline["held"] = None
+    return {
+        "held": None if check.is_open else check.held,
+        "min_rate": check.min_rate,
+        **_rate(check),
+        "baseline": baseline,
+    }
 
 
 def _rate(rate: Rate) -> dict[str, Any]:

@@ -81,6 +81,28 @@ def shard_lines(summary: Summary) -> Iterator[str]:
             yield f"Its part of the limits: {one_line('; '.join(shard.limits), 2000)}"
 
 
+def selection_lines(summary: Summary) -> Iterator[str]:
+    if (chosen := summary.selection) is None:
+        return
+    share = f"{chosen.rows:,} of {counted(chosen.of_rows or 0, 'input row')}, drawn with seed {chosen.seed}"
+    if chosen.by == "limit":
+        yield f"The gates saw only the first {counted(chosen.rows, 'row')}; --sample draws from them all."
+    elif chosen.by == "sample":
+        yield f"A sample of {share}."
+    elif chosen.stopped_early and summary.has_too_many_failures:
+        yield f"Stopped early after {share}: too many of them failed."
+    elif chosen.stopped_early:
+        yield f"Stopped early after {share}: all rows would give this verdict at least 99 times in 100."
+    elif summary.is_complete:
+        yield f"The verdict took all {counted(chosen.rows, 'input row')}."
+    if chosen.need_every_row and not chosen.stopped_early:
+        yield every_row_note(chosen.need_every_row)
+
+
+def every_row_note(gates: list[str]) -> str:
+    return f"To pass, the run needs every row for: {one_line(', '.join(gates), 2000)}"
+
+
 def cause_of(cause: Cause) -> str:
     where = f" in {one_line(cause.step)}" if cause.step else ""
     rows = counted(cause.rows, "row")

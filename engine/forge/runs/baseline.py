@@ -22,6 +22,7 @@ from forge.plugins import Plugins
 from forge.results.tally import is_by_fallback
 from forge.results.text import in_combination
 from forge.runs.job import Job
+from forge.runs.row import WorkItem
 from forge.store.scratch import Occurrences, scratch_db
 from forge.templating.values import as_text
 
@@ -67,6 +68,10 @@ class Baseline:
         for combination, (_, by_check) in zip(summary.combinations, comparisons, strict=True):
             for check in combination.checks:
                 check.baseline = by_check[check.name]
+
+    def facts_for(self, items: Iterable[WorkItem]) -> Iterator[dict[str, Any] | None]:
+        """Each item's results in the baseline; None if it has none to be compared with."""
+        return self._earlier.facts_for(item.row | {"_forge": {"matrix": item.graph.matrix}} for item in items)
 
     def _compare(self, rows: Iterable[Row]) -> tuple[Overlap, Comparisons]:
         checks, variants = self._job.pipeline.checks, self._job.pipeline.variants
@@ -255,6 +260,13 @@ class EarlierRun:
                         on_flip(row, name, comparison, Flip(facts["row"], old_row, self._label(row), passes))
         overlap.only_old = self._count - overlap.matched - overlap.unanswered
         return overlap
+
+    def facts_for(self, rows: Iterable[Row]) -> Iterator[dict[str, Any] | None]:
+        with _on_disk():
+            for mark, _ in self._marked(rows):
+                found = self._db.execute("SELECT result FROM old WHERE mark = ? AND nth = ?", mark).fetchone()
+                checks = found and json.decode(found[0])[1]
+                yield None if checks is None else {"checks": checks}
 
     def _marked(self, rows: Iterable[Row]) -> Iterator[tuple[tuple[bytes, int], Row]]:
         with closing(Occurrences()) as occurrences:

@@ -16,6 +16,7 @@ from forge.core.events import RunEvent
 from forge.core.formats import RowFile
 from forge.core.summary import Stop, Summary
 from forge.results.tally import Tally
+from forge.runs.early_stop import EarlyStop
 from forge.runs.inputs import input_files
 from forge.runs.job import Job
 from forge.runs.metrics_export import exposed
@@ -49,6 +50,8 @@ class Execution:
         scheduler: Scheduler | None = None,
     ) -> None:
         """`echo` is given each output line as soon as it is due."""
+        if batch and job.options.until_decided:
+            raise UsageError("--until-decided cannot go with --batch: each round could take a day")
         self.job = job
         self._to = to
         self._fresh = fresh
@@ -63,6 +66,7 @@ class Execution:
         self.rows = RowFile(job.scratch / "output.jsonl")
         self.tally = Tally(job.pipeline)
         self.scope: CallScope | None = None
+        self._early_stop: EarlyStop | None = None
         self._session: Session | None = None
         self._stopping = asyncio.Event()
 
@@ -78,6 +82,8 @@ class Execution:
             log.info("Using the endpoints of %s", config.endpoints_from)
         async with AsyncExitStack() as stack:
             stack.callback(self._publisher.close)
+            if job.options.until_decided:
+                self._early_stop = stack.enter_context(closing(EarlyStop(job, self._publisher.baseline)))
             scope = self.scope = calls_for(job.pipeline, self._host)
             service = await stack.enter_async_context(scope.service)
             store = stack.enter_context(closing(Store(config.store_folder, config.path)))
@@ -128,21 +134,35 @@ class Execution:
                         self._echo(line)
 
                 with closing(OrderedLines(write)) as lines:
-                    queue = RowQueue(self.job, scope, session, [self.tally, lines])
-                    await queue.run(self._scheduler, self._give_up)
+                    await self._feed(lines, scope, session)
         except OSError as error:
             raise SetupError(f"cannot write the rows: {error.strerror or error}") from None
+
+    async def _feed(self, lines: OrderedLines, scope: CallScope, session: Session) -> None:
+        early = self._early_stop
+        rounds = early.rounds() if early else None
+        queue = RowQueue(self.job, scope, session, [self.tally, early or lines], rounds)
+        await queue.run(self._scheduler, self._give_up)
+        if early:
+            # Only now is it known which rows come out, and so what their places are.
+            tally = Tally(self.job.pipeline)
+            for place, row in enumerate(early.rows()):
+                tally.add(place, row)
+                lines.add(place, row)
+            self.tally = tally
 
     def _end(self, store: Store, scope: CallScope, session: Session, started: float) -> Summary:
         if store.failure is not None:
             raise store.failure
         store.flush()
         summary = self._summary(scope, session, time.monotonic() - started)
-        self._publisher.publish(self.rows, summary)
+        early = self._early_stop
+        self._publisher.publish(self.rows, summary, early.amend if early else None)
         if self._echo and self._publisher.shard_writer:
             self._echo(self._publisher.shard_writer.line)
         if summary.is_complete:
-            store.finish_run(whole_input=self.job.checked_input.is_whole and self.job.share is None)
+            is_part = self.job.share is not None or (early is not None and early.has_stopped)
+            store.finish_run(whole_input=self.job.checked_input.is_whole and not is_part)
         session.emit(RunEvent("run-completed", {"summary": summary}))
         return summary
 

@@ -36,7 +36,7 @@ class CheckedInput(Struct):
     columns: list[str]
     key: str | None
     is_whole: bool
-    """No row was left out by a limit."""
+    """No row was left out by a limit or a sample."""
 
 
 def check_input(spec: InputSpec, pipeline: Pipeline, scratch: Path, limit: int | None) -> CheckedInput:

@@ -1,17 +1,20 @@
 """A pipeline with its input checked and its names bound: all that can be known without a model."""
 
 import asyncio
+import sqlite3
 from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, json
 from msgspec.structs import replace
 
 from forge.core.calls import basis_of
-from forge.core.errors import SetupError
+from forge.core.errors import Problem, SetupError, UsageError
+from forge.core.formats import Row, RowFile
 from forge.core.settings import Settings
+from forge.core.summary import Selection
 from forge.core.values import digest
 from forge.pipeline.config import read_config
 from forge.pipeline.load import compile_pipeline
@@ -19,9 +22,13 @@ from forge.pipeline.model import InputSpec, Pipeline
 from forge.pipeline.names import ROW, Binder, Binding
 from forge.runs.inputs import CheckedInput, check_input
 from forge.runs.row import Graph, WorkItem, graphs_of
+from forge.runs.sample import Sample
 from forge.runs.shards import Shard, Share, take_share
 from forge.runs.trials import try_filters
-from forge.store.scratch import Occurrences, scratch_folder
+from forge.store.scratch import Occurrences, scratch_db, scratch_folder
+
+_MarkedRow = tuple[int, Row, dict[str, tuple[bytes, int]]]
+"""An input row's number, its values and its marks, as in WorkItem."""
 
 
 class JobOptions(Struct, frozen=True):
@@ -36,6 +43,29 @@ class JobOptions(Struct, frozen=True):
     shard: Shard | None = None
     offline: bool = False
     """No model will be called."""
+    sample: int | None = None
+    seed: int | None = None
+    until_decided: bool = False
+
+    @property
+    def is_drawn(self) -> bool:
+        return self.sample is not None or self.until_decided
+
+    @property
+    def may_leave_rows_out(self) -> bool:
+        return self.is_drawn or self.limit is not None
+
+    def check(self) -> None:
+        for name, count in (("limit", self.limit), ("sample", self.sample)):
+            if count is not None and count < 1:
+                raise UsageError(f"{name} must be at least 1, not {count}")
+        if self.limit is not None and self.sample is not None:
+            raise UsageError("--limit takes the first rows and --sample draws from all; give one of them")
+        if self.seed is not None and not self.is_drawn:
+            hint = "A model's seed is a step's key, `seed`."
+            raise UsageError(Problem("--seed goes with --sample or --until-decided", hint=hint))
+        if self.until_decided and self.shard:
+            raise UsageError("--until-decided cannot go with --shard: no shard sees enough to judge a gate")
 
 
 class Job(Struct):
@@ -47,37 +77,67 @@ class Job(Struct):
     scratch: Path
     graphs: list[Graph]
     share: Share | None = None
+    sample: Sample | None = None
 
     @property
     def size(self) -> int:
         """How many rows come out."""
         return (self.share.rows if self.share else self.checked_input.count) * len(self.graphs)
 
-    def items(self, *, in_all_shards: bool = False) -> Generator[WorkItem]:
+    def selection(self) -> Selection | None:
+        count = self.checked_input.count
+        if self.sample and self.options.until_decided:
+            return Selection("until-decided", count, count, self.sample.seed)
+        if self.sample:
+            return Selection("sample", count, self.sample.of_rows, self.sample.seed)
+        is_judged = self.pipeline.checks or self.pipeline.scores
+        return Selection("limit", count) if is_judged and not self.checked_input.is_whole else None
+
+    def position(self, number: int) -> int:
+        """How many of the job's input rows precede the one with this `_forge.row`; -1 if it has none."""
+        if self.sample:
+            return self.sample.position(number)
+        return number - 1 if number <= self.checked_input.count else -1
+
+    def items(self) -> Generator[WorkItem]:
+        """In the input's order, or with `until_decided` in the order drawn."""
+        # Rows are left out only after marking, so that store keys are those of a run of the whole input.
+        rows: Iterator[_MarkedRow] = self._marked_rows()
+        if self.sample:
+            chosen = self.sample.chosen(rows)
+            rows = _by_turn(chosen) if self.options.until_decided else (row for _, row in chosen)
+        if self.share:
+            shard, key = self.share.shard, self.checked_input.key
+            rows = (each for each in rows if shard.owner(each[1], key) == shard.index)
+        return self._items_of(rows)
+
+    def _items_of(self, rows: Iterator[_MarkedRow]) -> Generator[WorkItem]:
+        place = 0
+        for number, row, marks in rows:
+            for graph in self.graphs:
+                yield WorkItem(place, number, row, graph, marks)
+                place += 1
+
+    def _marked_rows(self) -> Iterator[_MarkedRow]:
         steps_by_reads: dict[tuple[str, ...], list[str]] = {}
         for name, step in self.pipeline.variants[0].steps.items():
             if step.askers:
                 steps_by_reads.setdefault(self.binding.reads[name], []).append(name)
-        columns, place, shard = self.binding.columns, 0, self.share and self.share.shard
+        columns = self.binding.columns
         with closing(Occurrences()) as occurrences:
-            for number, row in enumerate(self.checked_input.rows, 1):
+            for number, row in enumerate(self.sample.whole if self.sample else self.checked_input.rows, 1):
                 marks = {}
                 for names, steps in steps_by_reads.items():
                     mark = digest({name: row if name == ROW else row.get(columns[name]) for name in names})
                     occurrence = mark, occurrences.count(mark)
                     for step_name in steps:
                         marks[step_name] = occurrence
-                # Only now, so that occurrences, and with them store keys, are those of a single run.
-                if shard and not in_all_shards and shard.owner(row, self.checked_input.key) != shard.index:
-                    continue
-                for graph in self.graphs:
-                    yield WorkItem(place, number, row, graph, marks)
-                    place += 1
+                yield number, row, marks
 
     def owners(self) -> Occurrences:
         """The owner and the bases of each call that the job will make, as forge.call.cache explains."""
         found = Occurrences()
-        for item in self.items(in_all_shards=True):
+        for item in self._items_of(self._marked_rows()):
             for node in item.graph.asking:
                 lineage = item.lineage(node.name)
                 found.count(owner := digest(lineage.owner)[:8])
@@ -89,7 +149,9 @@ class Job(Struct):
         """The same for the same command, whatever was edited in between."""
         source = self.input.path if self.input.rows is None else next(iter(self.checked_input.rows))
         options = self.options
-        return digest((source, repr(sorted(options.variables.items())), options.limit, str(options.shard)))
+        draw = (options.sample, str(self.sample.seed), options.until_decided) if self.sample else ()
+        variables = repr(sorted(options.variables.items()))
+        return digest((source, variables, options.limit, str(options.shard), *draw))
 
     def rivals(self) -> object:
         """The same for runs that would buy the same replies."""
@@ -97,19 +159,28 @@ class Job(Struct):
         return (
             repr(sorted(options.variables.items())),
             str(options.shard),
-            next(iter(self.checked_input.rows)),
+            next(iter(self.sample.whole if self.sample else self.checked_input.rows)),
         )
+
+
+def _by_turn(rows: Iterator[tuple[int, _MarkedRow]]) -> Iterator[_MarkedRow]:
+    decode = json.Decoder(_MarkedRow).decode
+    with closing(scratch_db("CREATE TABLE drawn (turn INTEGER PRIMARY KEY, line)")) as db:
+        db.executemany("INSERT INTO drawn VALUES (?, ?)", ((turn, json.encode(row)) for turn, row in rows))
+        for (line,) in db.execute("SELECT line FROM drawn ORDER BY turn"):
+            yield decode(line)
 
 
 @contextmanager
 def open_job(options: JobOptions) -> Iterator[Job]:
     """Raises UsageError with every problem in the pipeline and its input."""
+    options.check()
     config = read_config(
         options.pipeline, options.registry, needs_endpoints=False, host=options.host, offline=options.offline
     )
     pipeline = compile_pipeline(config, options.variables)
     document, spec = pipeline.config.document, _input_spec(pipeline.input, options.input)
-    with scratch_folder() as folder:
+    with scratch_folder() as folder, ExitStack() as stack:
         checked_input = None
         if document.is_sound("input"):
             with document.at(*(["input"] if options.input is None else [])):
@@ -124,8 +195,18 @@ def open_job(options: JobOptions) -> Iterator[Job]:
         assert checked_input is not None
         try_filters(pipeline, binding, checked_input)
         graphs = graphs_of(pipeline, binding)
+        sample = None
+        if options.is_drawn:
+            try:
+                sample = Sample(checked_input.rows, checked_input.key, options.seed or 0, options.sample)
+                stack.callback(sample.close)
+                if sample.size < sample.of_rows:
+                    sample.write(rows := RowFile(folder / "sample.jsonl"))
+                    checked_input = replace(checked_input, rows=rows, count=sample.size, is_whole=False)
+            except (OSError, sqlite3.Error) as error:
+                raise SetupError(f"cannot draw the rows in {folder}: {error}. TMPDIR moves it.") from None
         share = take_share(options.shard, pipeline, checked_input) if options.shard else None
-        yield Job(options, pipeline, spec, checked_input, binding, folder, graphs, share)
+        yield Job(options, pipeline, spec, checked_input, binding, folder, graphs, share, sample)
 
 
 @asynccontextmanager

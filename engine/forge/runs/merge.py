@@ -25,7 +25,7 @@ _AGAIN = "Copy the file byte for byte, line endings included, or run that shard 
 _DIFFERENCES = {
     "pipeline": ("from another pipeline", "Its steps, checks or exports, or a file that they name, differ."),
     "vars": ("with other vars or files", "Give merge the --var options that the shards had."),
-    "input": ("on another input", "Give merge the -i and --limit that the shards had."),
+    "input": ("on another input", "Give merge the -i, --limit, --sample and --seed that the shards had."),
 }
 
 
@@ -135,7 +135,7 @@ def _interleave(job: Job, files: list[_File], rows: RowFile) -> Summary:
         for file in files:
             for number, line in enumerate(_lines(file)):
                 row = json.decode(line)
-                place = (row["_forge"]["row"] - 1) * combinations + number % combinations
+                place = job.position(row["_forge"]["row"]) * combinations + number % combinations
                 tally.add(place, row)
                 in_order.add(place, line)
         if tally.done != job.size or spool.tell() != sum(file.size for file in files):

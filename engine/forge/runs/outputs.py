@@ -58,7 +58,7 @@ class Destinations(Struct, frozen=True):
 def open_job_for(given: Destinations, options: JobOptions) -> Iterator[tuple[Job, Destinations]]:
     """The job, and where its results go. Neither a sample nor a shard may replace the whole output."""
     with red_until_written(options.pipeline, asdict(given)), open_job(options) as job:
-        own_files, whole = given.own_files and options.limit is None, job.pipeline.output
+        own_files, whole = given.own_files and not options.may_leave_rows_out, job.pipeline.output
         output = given.output or (whole if own_files else None)
         if str(output) == "-":
             output = None
@@ -86,10 +86,13 @@ class Publisher:
         row_files = [*filter(None, [to.output]), *(self._exports.paths if self._exports else [])]
         others = filter(None, [to.metrics_file, to.junit, to.summary, to.report])
         check_overwrites(job, to, [*row_files, *map(partial_name, row_files), *others], inputs)
-        self._baseline = Baseline(to.baseline, job) if to.baseline else None
+        self.baseline = Baseline(to.baseline, job) if to.baseline else None
 
-    def publish(self, rows: RowFile, summary: Summary) -> None:
-        """Adds rows that fit no file, and the baseline, to `summary`. Verdicts are written last."""
+    def publish(
+        self, rows: RowFile, summary: Summary, amend: Callable[[Summary], None] | None = None
+    ) -> None:
+        """Adds unfit rows, the baseline and `amend`'s changes to `summary`. Verdicts are written last."""
+        summary.selection = self._job.selection()
         try:
             self._unfit_rows.fit_all(rows, summary)
         except OSError as error:
@@ -100,8 +103,10 @@ class Publisher:
                 combination.may_fail = self._job.pipeline.may_fail(self._job.checked_input.count)
             self.shard_writer.end(rows, summary)
         self._write_rows(rows, summary)
-        if self._baseline and not summary.shard:
-            self._baseline.judge(rows, summary)
+        if self.baseline and not summary.shard:
+            self.baseline.judge(rows, summary)
+        if amend:
+            amend(summary)
         if self._to.report:
             from forge.results.report import write_report
 
@@ -112,8 +117,8 @@ class Publisher:
             place_bytes(self._to.junit, junit_of(summary))
 
     def close(self) -> None:
-        if self._baseline:
-            self._baseline.close()
+        if self.baseline:
+            self.baseline.close()
 
     def _write_rows(self, rows: RowFile, summary: Summary) -> None:
         if self._to.output and self._writer:

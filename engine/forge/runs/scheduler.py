@@ -2,8 +2,8 @@
 
 import asyncio
 import sqlite3
-from collections.abc import Callable, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Protocol
 
 from msgspec import json
@@ -31,15 +31,27 @@ class Scheduler(Protocol):
     def waits_for_batches(self) -> bool: ...
 
     async def run(self, queue: RowQueue) -> None:
-        """Starts and finishes each of the queue's items. It is cancelled if the run stops."""
+        """Starts and finishes each item of each of the queue's rounds. It is cancelled if the run stops."""
 
 
 class RowQueue:
-    def __init__(self, job: Job, scope: CallScope, session: Session, sinks: Sequence[RowSink]) -> None:
+    def __init__(
+        self,
+        job: Job,
+        scope: CallScope,
+        session: Session,
+        sinks: Sequence[RowSink],
+        rounds: Iterable[int] | None = None,
+    ) -> None:
+        """`rounds` says how many items go next, once the sinks have had all before. Without it, all go."""
         self.job = job
         self.scope = scope
         self.session = session
-        self.items = job.items()
+        self.items: Iterator[WorkItem] = iter(())
+        """Those of this round that have not been taken."""
+        self.round_size = 0
+        self._later = job.items()
+        self._rounds = iter([job.size] if rounds is None else rounds)
         self._sinks = sinks
         self._running: dict[int, RowRun] = {}
 
@@ -56,11 +68,24 @@ class RowQueue:
                 await asyncio.wait([rows])
             if not rows.cancelled():
                 rows.result()
-            unstarted = ((item.place, self.start(item)) for item in self.items)
+            unstarted = ((item.place, self.start(item)) for item in self._left())
             for place, run in chain(sorted(self._running.items()), unstarted):
                 self.finish(place, run.output(), run.reused)
         except sqlite3.Error as error:
             raise SetupError(f"cannot keep rows in the temporary folder: {error}") from error
+        finally:
+            self._later.close()
+
+    def next_round(self) -> bool:
+        """To be called when every item so far is finished. False if there are no more."""
+        self.round_size = next(self._rounds, 0)
+        self.items = islice(self._later, self.round_size)
+        return self.round_size > 0
+
+    def _left(self) -> Iterator[WorkItem]:
+        yield from self.items
+        while self.next_round():
+            yield from self.items
 
     def start(self, item: WorkItem) -> RowRun:
         run = self._running[item.place] = RowRun(item, self.session)
@@ -96,7 +121,8 @@ class LocalScheduler:
             await run.run()
             queue.finish(item.place, run.output(), run.reused)
 
-        await run_all(queue.items, run_row, session.limit)
+        while queue.next_round():
+            await run_all(queue.items, run_row, session.limit)
 
 
 class OrderedLines:

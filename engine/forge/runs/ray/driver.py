@@ -64,9 +64,7 @@ class _Driver:
             async with asyncio.TaskGroup() as group:
                 folder = self._job.pipeline.config.folder
                 service = DriverService(self._broker, self._session, folder, group, self._queue.finish)
-                # Twice as many blocks as run, so that a worker never waits for its next.
-                limit = RowLimit(2 * self._cpus - 1)
-                blocks = group.create_task(run_all(self._blocks(), partial(self._run_block, service), limit))
+                blocks = group.create_task(self._run_rounds(service))
                 try:
                     await asyncio.wait([blocks])
                 except asyncio.CancelledError:
@@ -80,6 +78,12 @@ class _Driver:
             if isinstance(first, RayError):
                 raise SetupError(f"Ray failed: {first}") from None
             raise first from None
+
+    async def _run_rounds(self, service: DriverService) -> None:
+        # Twice as many blocks as run, so that a worker never waits for its next.
+        limit = RowLimit(2 * self._cpus - 1)
+        while self._session.stopped_by is None and self._queue.next_round():
+            await run_all(self._blocks(), partial(self._run_block, service), limit)
 
     async def _collect_last_rows(self, service: DriverService) -> None:
         """Rows that were under way are pending, but keep the steps that they finished."""
@@ -95,7 +99,7 @@ class _Driver:
         has_images = any(isinstance(each, PromptStep) and each.images for each in actions)
         most = min(
             _MOST_ROWS_WITH_IMAGES if has_images else _MOST_ROWS,
-            math.ceil(self._job.size / (_BLOCKS_PER_CPU * self._cpus)),
+            math.ceil(self._queue.round_size / (_BLOCKS_PER_CPU * self._cpus)),
         )
         while self._session.stopped_by is None:
             block, size = [], 0

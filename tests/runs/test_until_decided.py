@@ -1,0 +1,163 @@
+import json
+import random
+import statistics
+import time
+from xml.etree import ElementTree
+
+import pytest
+from forge.runs.sequential import ERROR, SumTest, round_ends
+
+import forge
+from forge.testing import Failure
+
+PIPELINE = """
+input: {path: rows.jsonl, key: id}
+output: whole.jsonl
+steps:
+  answer: {prompt: "{{ id }}"}
+"""
+ROWS = 600
+
+
+def gated(*checks):
+    return PIPELINE + "checks:\n" + "".join(f"  {check}\n" for check in checks)
+
+
+def right(min_rate, more=""):
+    return f"right: {{that: answer == 'yes', min_rate: {min_rate}{more}}}"
+
+
+@pytest.fixture
+def wrong():
+    """Sorted by outcome: the first tenth is wrong."""
+    return set(range(ROWS // 10))
+
+
+@pytest.fixture
+def server(fake_server, write, wrong):
+    write("rows.jsonl", [{"id": n} for n in range(ROWS)])
+    return fake_server(lambda call: "no" if int(call.prompt) in wrong else "yes")
+
+
+@pytest.fixture
+def decide(run, server, tmp_path):
+    def decide(text, *args, server=server):
+        result = run(text, server, "--until-decided", "--summary", "s.json", "--junit", "j.xml", *args)
+        return result, json.loads((tmp_path / "s.json").read_text())
+
+    return decide
+
+
+@pytest.mark.parametrize(("min_rate", "exit_code"), [(0.7, 0), (0.99, 1), (1, 1)])
+def test_it_stops_with_the_whole_verdict_and_a_rerun_buys_nothing(
+    decide, run, server, tmp_path, min_rate, exit_code
+):
+    text = gated(right(min_rate))
+    result, summary = decide(text)
+    rows = len(result.rows)
+    assert (result.exit_code, summary["complete"], summary["stop"]) == (exit_code, True, None)
+    assert len(server.calls) == rows == summary["rows"] == summary["selection"]["rows"] < ROWS / 4
+    assert (summary["selection"]["stopped_early"], summary["selection"]["of_rows"]) == (True, ROWS)
+    for told in (result.stderr, (tmp_path / "j.xml").read_text()):
+        assert f"Stopped early after {rows} of 600 input rows" in told
+    assert decide(text)[0].rows == result.rows == run(text, server, "--sample", str(rows)).rows
+    assert forge.run(tmp_path / "pipeline.yaml", until_decided=True).rows == result.rows
+    assert (len(server.calls), (tmp_path / "whole.jsonl").exists()) == (rows, False)
+
+
+def test_rows_that_finish_first_have_no_more_say(decide, fake_server, wrong):
+    def slow_when_wrong(call):
+        time.sleep(0.02 * (int(call.prompt) in wrong))
+        return "no" if int(call.prompt) in wrong else "yes"
+
+    drawn = [
+        [row["id"] for row in decide(gated(right(0.7)), **options)[0].rows]
+        for options in ({}, {"server": fake_server(slow_when_wrong)})
+    ]
+    assert drawn[0] == drawn[1]
+
+
+def test_a_rate_at_the_gate_takes_every_row(decide):
+    result, summary = decide(gated(right(0.9)))
+    assert (result.exit_code, summary["selection"]["stopped_early"]) == (0, False)
+    assert [row["id"] for row in result.rows] == list(range(ROWS))
+    assert "The verdict took all 600 input rows" in result.stderr
+
+
+def test_one_failed_gate_leaves_the_undecided_ones_open(decide, tmp_path):
+    result, summary = decide(gated(right(0.9), "never: {that: id < 0, min_rate: 0.5}"), "--report", "r.html")
+    checks = summary["combinations"][0]["checks"]
+    assert (result.exit_code, checks["right"]["held"], checks["never"]["held"]) == (1, None, False)
+    assert "OPEN right" in result.stderr
+    assert "FAIL never" in result.stderr
+    junit = ElementTree.parse(tmp_path / "j.xml").getroot()
+    assert (junit.get("failures"), junit.get("skipped")) == ("1", "1")
+    assert ">Open<" in (tmp_path / "r.html").read_text()
+
+
+def test_combinations_share_the_error_and_see_the_same_rows(decide):
+    alone = len(decide(gated(right(0.75)))[0].rows)
+    result, summary = decide(gated(right(0.75)) + "matrix: {m: [1, 2, 3, 4, 5, 6]}")
+    rows = summary["selection"]["rows"]
+    assert (result.exit_code, [each["rows"] for each in summary["combinations"]]) == (0, [rows] * 6)
+    assert [row["_forge"]["matrix"]["m"] for row in result.rows] == [1, 2, 3, 4, 5, 6] * rows
+    assert alone < rows < ROWS
+
+
+def test_a_check_that_skips_every_row_never_passes(decide):
+    result, _ = decide(gated(right(0, ", when: id < 0")), "--limit", "50")
+    assert (result.exit_code, len(result.rows)) == (1, 50)
+
+
+@pytest.mark.parametrize(("broken", "exit_code"), [(0, 0), (200, 1)])
+def test_a_fall_from_the_baseline_is_decided(decide, run, server, wrong, broken, exit_code):
+    text = gated(right(0, ", max_drop: 0.1"))
+    run(text, server, "-o", "old.jsonl")
+    wrong.update(range(ROWS - broken, ROWS))
+    result, summary = decide(text, "--baseline", "old.jsonl")
+    assert (result.exit_code, len(result.rows) < ROWS / 4) == (exit_code, True)
+    assert summary["combinations"][0]["checks"]["right"]["baseline"]["held"] is (exit_code == 0)
+
+
+def test_too_many_failed_rows_end_it(decide, fake_server):
+    failing = fake_server(lambda call: Failure(400, "no") if int(call.prompt) % 4 == 0 else "yes")
+    result, summary = decide(gated(right(0.75)), server=failing)
+    assert (result.exit_code, summary["rows"]) == (3, 16)
+    assert "too many of them failed" in result.stderr
+
+
+def test_a_spent_budget_is_no_verdict(decide):
+    result, summary = decide(gated(right(0.8)) + "budget: {calls: 20}")
+    assert (result.exit_code, summary["ok"], summary["selection"]["stopped_early"]) == (4, 20, False)
+    assert [row["id"] for row in result.rows] == list(range(ROWS))
+
+
+def test_it_needs_a_gate(decide, server):
+    result, _ = decide(PIPELINE)
+    assert (result.exit_code, "needs a gate" in result.stderr, server.calls) == (2, True, [])
+
+
+def simulated(passing, size, rng):
+    """The verdict on a gate at 80%, and how many rows it took."""
+    margins = [1 - 0.8] * passing + [-0.8] * (size - passing)
+    rng.shuffle(margins)
+    test, start = SumTest(size, -0.8, 1 - 0.8, ERROR), 0
+    for end in round_ends(size):
+        for margin in margins[start:end]:
+            test.add(margin)
+        if test.holds is not None and end < size:
+            return test.holds, end
+        start = end
+    return passing / size >= 0.8, size
+
+
+@pytest.mark.parametrize("passing", [160, 159])
+def test_it_is_wrong_in_at_most_one_trial_in_100_at_the_gate(passing):
+    rng = random.Random(0)
+    assert sum(simulated(passing, 200, rng)[0] != (passing == 160) for _ in range(1500)) <= 15
+
+
+@pytest.mark.parametrize("passing", [2772, 2156])
+def test_ten_points_from_the_gate_it_takes_under_a_tenth_of_the_rows(passing):
+    rng = random.Random(0)
+    assert statistics.median(simulated(passing, 3080, rng)[1] for _ in range(50)) <= 308
