@@ -63,7 +63,7 @@ from forge.core.stages import (
     StageFactory,
     Translator,
 )
-from forge.core.steps import Asker, Names, Step, StepContext, StepFactory, StepSetup
+from forge.core.steps import Asker, Embedder, Names, Reranker, Step, StepContext, StepFactory, StepSetup
 from forge.core.summary import Summary
 from forge.core.values import compile_pattern, is_too_deep
 from forge.core.yaml12 import load_yaml, yaml_items
@@ -100,6 +100,7 @@ __all__ = [
     "Dialect",
     "Discovery",
     "Effort",
+    "Embedder",
     "Endpoint",
     "ErrorCode",
     "Fallback",
@@ -124,6 +125,7 @@ __all__ = [
     "ReasoningDelta",
     "Reply",
     "Request",
+    "Reranker",
     "Result",
     "Route",
     "Row",

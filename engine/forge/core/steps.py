@@ -54,6 +54,24 @@ class Asker(Protocol):
         """
 
 
+class Embedder(Protocol):
+    """Embeds texts with one model: governed, budgeted and stored. No other model ever answers."""
+
+    async def __call__(self, context: StepContext, texts: Sequence[str]) -> Sequence[list[float]]:
+        """A vector for each text, in order. Raises CallError; OVERFLOW for a text that is too long.
+
+        Each text is stored once, and shares a request with whichever others are waiting. The numbers are
+        32-bit floats, and may not be normalised. In a plan, those that are not stored are made up.
+        """
+
+
+class Reranker(Protocol):
+    """Scores documents against a query with one model: governed, budgeted and stored."""
+
+    async def __call__(self, context: StepContext, query: str, documents: Sequence[str]) -> list[float]:
+        """A score for each document, in order. Higher is better, on the server's own scale."""
+
+
 class StepSetup(Protocol):
     """What a step kind's factory is given, once, before any call. It raises UsageError to refuse."""
 
@@ -87,6 +105,12 @@ class StepSetup(Protocol):
         They beat the step's own keys, which beat the pipeline's `defaults`. If `defaults` is given, it
         takes their place, and counts as a preset. If `pinned`, no other model answers for the one named.
         """
+
+    def embedder(self, *, model: str | None = None, dimensions: int | None = None) -> Embedder:
+        """They beat the step's own `model` and `dimensions`. The pipeline's `defaults` give neither."""
+
+    def reranker(self, *, model: str) -> Reranker:
+        """`model` may be a template over `vars` and `matrix`, as a step's may."""
 
     def module(self, name: str) -> ModuleType:
         """Import a `.py` file beside the pipeline, once for the run, or else an installed module."""
