@@ -140,3 +140,20 @@ def test_overflow_on_llama_server_is_found_before_the_call(llama_server, overflo
 def test_overflow_on_ollama_which_would_cut_the_prompt(ollama, overflows_on):
     overflows_on(ollama, url=f"{ollama.url}/v1")
     overflows_on(ollama, stream=False)
+
+
+@pytest.mark.parametrize(
+    ("fixture", "api"), [("ollama", "ollama"), ("ollama", "openai"), ("llama_server", "openai")]
+)
+def test_a_known_fact_has_more_confidence_than_a_guess(run, request, fixture, api):
+    text = """
+        input: [{q: What is the capital of France?}, {q: Invent a name for a purple dragon.}]
+        steps:
+          a: {prompt: "{{ q }}", temperature: 0, max_tokens: 7, allow_truncated: true, logprobs: true}
+    """
+    server = request.getfixturevalue(fixture)
+    result = run(text, server, model=server.model, api=api)
+    assert result.exit_code == 0, result.stderr
+    fact, guess = (row["_forge"]["steps"]["a"]["confidence"] for row in result.rows)
+    print(result.stdout)
+    assert 0 < guess < fact < 1

@@ -32,7 +32,7 @@ steps:
   after: {value: _forge.steps.never.model}
 checks:
   cheap: _forge.steps.a.usd < 0.01
-  left_out: _forge.steps.never.refused
+  left_out: _forge.steps.never.repairs == 0
 exports:
   cost.jsonl:
     columns: {usd: _forge.steps.a.usd, who: _forge.steps.a.model.upper(), none: _forge.steps.never.usd}
@@ -89,6 +89,8 @@ def test_tool_calls_are_in_the_row_only_if_an_expression_reads_them(run, fake_se
         ("_forge.steps.plain.model", "asks no model"),
         ("_forge.steps[n].model", "names no step"),
         ("_forge.step.reply", "names no step"),
+        ("_forge.steps.reply.confidence", "logprobs: true"),
+        ("_forge.steps.reply.refused", "allow_refusal: true"),
         ("_forge.steps.reply.usd", "'fake' has no price"),
     ],
 )

@@ -11,7 +11,7 @@ from forge.call.markers import (
     without_leak,
     without_turn_end,
 )
-from forge.core.calls import Listener
+from forge.core.calls import AskOptions, Listener
 from forge.core.chat import Reply, Request, Thought
 from forge.core.errors import CallError, ErrorCode
 from forge.core.events import (
@@ -48,6 +48,16 @@ def tidied(raw: Reply, request: Request, settings: Settings) -> Reply:
         # The answer had ended before the limit was reached.
         finish_reason="stop" if kept != text and raw.finish_reason == "length" else raw.finish_reason,
     )
+
+
+def fault_for_step(reply: Reply, request: Request, how: AskOptions) -> CallError | None:
+    if how.allow_refusal and reply.finish_reason == "refusal":
+        return None
+    fault = fault_in(reply, how.allow_truncated)
+    if fault is None and request.logprobs and reply.logprob is None:
+        cause = f"{reply.model} on {reply.endpoint} gave no log probabilities"
+        return CallError(ErrorCode.INVALID_OUTPUT, f"{cause}; remove logprobs, or ask another server")
+    return fault
 
 
 def fault_in(reply: Reply, allow_truncated: bool) -> CallError | None:

@@ -11,7 +11,7 @@ from forge.call.reader import ReplyReader
 from forge.call.routing import Backend, RetryState
 from forge.call.transport import BatchGone, Call, Transport
 from forge.core.calls import Lineage, Listener, RunStopped
-from forge.core.chat import Reply, Request
+from forge.core.chat import Reply, Request, Usage
 from forge.core.errors import CallError, ErrorCode
 from forge.core.events import RunEvent, StreamEvent
 from forge.core.servers import HttpRequest, Target
@@ -136,6 +136,10 @@ class AttemptLoop:
             self._failed(backend, error, sent=False)
             return None
         reply = await self._send(request, sent, backend, target, transport)
+        if isinstance(reply, CallError) and self._takes_as_answer(reply):
+            reply = Reply(
+                reply.message, "refusal", Usage(0, 0), model=target.model, endpoint=target.endpoint.id
+            )
         if isinstance(reply, Reply):
             backend.breaker.succeeded()
             reply.is_worded = bool(sent.messages) and sent.messages != request.messages
@@ -200,6 +204,11 @@ class AttemptLoop:
             breaker.in_flight -= 1
             if budget and reserved:
                 budget.settle(reserved, self._attempt)
+
+    def _takes_as_answer(self, error: CallError) -> bool:
+        """A provider's filter may refuse a prompt with an error status, before any model sees it."""
+        miss = self._call.miss
+        return error.code is ErrorCode.REFUSED and miss is not None and miss.how.allow_refusal
 
     def _listener(self, target: Target) -> Listener | None:
         """If the reply is to be kept, a fault of its listener is held back until it has been."""

@@ -10,7 +10,7 @@ from typing import Protocol
 from msgspec import Struct, json
 from msgspec.structs import replace
 
-from forge.call.answers import fault_in, tidied
+from forge.call.answers import fault_for_step, tidied
 from forge.call.cache import Lookup, ReplyCache
 from forge.call.routing import ResolvedRoute
 from forge.core.calls import AskOptions, FailedEarlier, RunStopped, Work, leaves_pending
@@ -80,7 +80,7 @@ class StoredCaller:
             else:
                 raw = await self._once(wanted, self._fetch(request, resolved, how, lookup))
             reply = tidied(raw, request, resolved.settings)
-            if (fault := fault_in(reply, how.allow_truncated)) is None:
+            if (fault := fault_for_step(reply, request, how)) is None:
                 if price := resolved.settings.model(reply.model).price:
                     reply.usd = price.of(reply.usage) * reply.price_share if reply.usage else nan
                 return reply

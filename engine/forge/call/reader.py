@@ -125,7 +125,7 @@ class ReplyBuilder:
     def reply(self) -> Reply:
         if self.finish is None:
             raise CallError(ErrorCode.STREAM_CLOSED, "the reply ended before it was finished")
-        reply = Reply("", self.finish.reason, self.usage)
+        reply = Reply("", self.finish.reason, self.usage, logprob=self.finish.logprob)
         for block in self._blocks:
             text, signature = "".join(self._pieces[block.index]), self._signatures.get(block.index)
             if block.kind == "text":

@@ -64,6 +64,7 @@ class AskOptions(Struct, gc=False):
     """A stored reply that gives no answer raises FailedEarlier, and is not asked for again."""
     allow_truncated: bool = False
     listener: Listener | None = None
+    allow_refusal: bool = False
 
 
 class Work(Struct, frozen=True):

@@ -84,6 +84,8 @@ class Request(Struct, frozen=True, omit_defaults=True):
     """Fields that came from a preset, which are left out where a server refuses them."""
     shared_prefix: int = 0
     """How many leading characters of the messages' content other waiting requests share."""
+    logprobs: bool | None = None
+    """True asks for the probability of each token of the reply."""
 
     def most_input_tokens(self) -> int:
         """A bound that needs no tokenizer: no token is shorter than a byte."""

@@ -59,6 +59,8 @@ class Finish(Struct):
     reason: FinishReason
     model: str | None = None
     """The model that the server says answered."""
+    logprob: float | None = None
+    """The sum over the reply's tokens, if the server gave them."""
 
 
 StreamEvent = BlockStart | TextDelta | ReasoningDelta | ToolCallDelta | BlockEnd | UsageReport | Finish

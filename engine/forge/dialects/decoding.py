@@ -1,5 +1,6 @@
 """Turns a reply's JSON payloads into events, and tells a whole reply from a broken one."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Mapping
 from itertools import groupby
@@ -23,6 +24,7 @@ from forge.dialects.failures import BAD_JSON, excerpt, not_a_reply
 from forge.dialects.framing import Framing, WholeBody
 
 _decode_object = json.Decoder(dict[str, Any]).decode
+_LEAST_LOGPROB = -9999.0
 
 
 class FinishReasons(Struct):
@@ -39,6 +41,7 @@ class PartialReply:
         self.model: str | None = None
         self.usage: Usage | None = None
         self.reason: FinishReason = "stop"
+        self.logprob: float | None = None
         self.is_complete = False
         """The server has said that the reply is over. A body that ends before this is an error."""
         self._reasons = reasons or FinishReasons()
@@ -47,6 +50,13 @@ class PartialReply:
     @property
     def lacks_reason(self) -> bool:
         return self._reasons.are_given and not self._has_reason
+
+    def note_logprobs(self, tokens: Any) -> None:
+        """`tokens` is a list of objects with a `logprob`. Anything else is ignored."""
+        for token in tokens if isinstance(tokens, list) else ():
+            value = token.get("logprob") if isinstance(token, dict) else None
+            # One token with no figure leaves the whole reply with none.
+            self.logprob = (self.logprob or 0) + (value if isinstance(value, int | float) else math.nan)
 
     def note_reason(self, reason: str, known: Mapping[str, FinishReason]) -> None:
         """`known` maps the end of a tool call to `stop`, as the blocks say whether there was one."""
@@ -115,7 +125,10 @@ class JsonTranslator:
         if reply.usage:
             events.append(UsageReport(reply.usage))
         called = reply.reason == "stop" and reply.blocks.has_calls
-        events.append(Finish("tool_calls" if called else reply.reason, reply.model))
+        logprob = reply.logprob
+        if logprob is not None:
+            logprob = None if math.isnan(logprob) else max(logprob, _LEAST_LOGPROB)
+        events.append(Finish("tool_calls" if called else reply.reason, reply.model, logprob))
         return events
 
     def _read_last(self, payload: bytes) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import ValidationError, convert, json
 from msgspec.structs import replace
 
-from forge.core.chat import Request
+from forge.core.chat import Request, ToolSpec
 from forge.core.errors import CallError, ErrorCode, Problem, UsageError, suggest
 from forge.core.settings import Route
 from forge.core.steps import Names
@@ -16,7 +16,7 @@ from forge.pipeline.config import check_served, load_file
 from forge.pipeline.scope import Scope
 from forge.steps.answers import AnswerSchema
 from forge.steps.asker import ModelAsker
-from forge.steps.tools import Tool
+from forge.steps.tools import Tool, defined_tools
 
 SAMPLING_KEYS = (
     *("temperature", "top_p", "top_k", "frequency_penalty", "presence_penalty", "repeat_penalty"),
@@ -34,8 +34,10 @@ ASKING_KEYS = (
         "allow_truncated",
         "tools",
         "max_turns",
+        "logprobs",
     ),
 )
+"""For any step that asks a model. `run_tools` and `allow_refusal` are for a prompt alone."""
 RIVAL_KEYS = (("prompt", "prompt_file", "turns"), ("system", "system_file"), ("model", "complexity"))
 _REPLY_COUNTS = ("n", "best_of", "n_cmpl", "num_return_sequences", "candidate_count", "candidateCount")
 
@@ -121,7 +123,8 @@ class AskerBuilder:
 
     def build(self) -> ModelAsker:
         keys, scope = self._keys, self._scope
-        tools: dict[str, Tool] = keys.compiled("tools", self._tools, scope) or {}
+        offered = self._offered()
+        tools: dict[str, Tool] = {} if offered else keys.compiled("tools", self._tools, scope) or {}
         repairs = keys.count("repairs", scope)
         return ModelAsker(
             request=replace(self._request(), tools=tuple(tool.spec for tool in tools.values())),
@@ -132,7 +135,35 @@ class AskerBuilder:
             allow_truncated=keys.values.get("allow_truncated", False),
             tools=tools,
             max_turns=keys.count("max_turns", scope, least=1) or 10,
+            allow_refusal=keys.values.get("allow_refusal", False),
+            offered=offered,
         )
+
+    def _offered(self) -> Callable[[Names], tuple[ToolSpec, ...]] | None:
+        keys, document = self._keys, self._scope.config.document
+        if keys.values.get("run_tools", True):
+            return None
+        if "tools" not in keys:
+            if keys.paths["run_tools"][0] == "steps":
+                document.report(keys.paths["run_tools"], "it needs 'tools'")
+            return None
+        for key in ("schema", "turns"):
+            if key in keys:
+                message = f"the value is one reply's text and calls, so the step cannot have '{key}'"
+                document.report(keys.paths["run_tools"], message)
+        self.fixed_schema = AnswerSchema({"properties": {"text": {}, "calls": {}}})
+        return keys.compiled("tools", self._definitions, self._scope) or (lambda names: ())
+
+    def _definitions(self, given: str | list[str], path: KeyPath) -> Callable[[Names], tuple[ToolSpec, ...]]:
+        scope, before = self._scope, len(self._scope.uses)
+        if isinstance(given, list):
+            fixed = tuple(tool.spec for tool in self._tools(given, path).values())
+            return lambda names: fixed
+        fill = scope.value(given, path)
+        if scope.names_since(before) - scope.constants.keys():
+            return lambda names: defined_tools(fill(names))
+        fixed = defined_tools(fill(scope.constants))
+        return lambda names: fixed
 
     def _request(self) -> Request:
         def checked(given: Any, path: KeyPath) -> Any:
@@ -149,7 +180,7 @@ class AskerBuilder:
         fields: dict[str, Any] = {key: keys.compiled(key, checked, self._scope) for key in SAMPLING_KEYS}
         fields = {key: value for key, value in fields.items() if value is not None}
         optional = optional_fields(key for key in fields if keys.paths[key][0] == "presets")
-        return Request((), optional=optional, **fields)
+        return Request((), optional=optional, logprobs=keys.values.get("logprobs") or None, **fields)
 
     def _route(self) -> Callable[[Names], Route]:
         if by_complexity := self._keys.compiled("complexity", self._routed, self._scope):
@@ -220,5 +251,8 @@ class AskerBuilder:
         fixed = self.fixed_schema = compiled(json.encode(fill(scope.constants)))
         return lambda names: fixed
 
-    def _tools(self, names: list[str], path: KeyPath) -> dict[str, Tool]:
+    def _tools(self, names: str | list[str], path: KeyPath) -> dict[str, Tool]:
+        if isinstance(names, str):
+            hint = "List the names of plugins' tools, or set run_tools: false on a prompt step."
+            raise UsageError(Problem("tools that a template defines cannot be run", hint=hint))
         return {name: Tool(name, self._scope.config.plugins.find("tools", name, "tool")) for name in names}

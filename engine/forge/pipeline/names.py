@@ -124,8 +124,14 @@ class Binder:
                 f"{where}.{fields[0]} has no field '{fields[1]}'",
                 "Only the items of tool_calls have fields.",
             )
-        if name in steps and self._document.is_sound("steps", name) and not steps[name].askers:
+        if name not in steps or not self._document.is_sound("steps", name):
+            return None
+        if not (askers := [asker for asker, _ in steps[name].askers]):
             return f"{where}: the step asks no model", f"For its value, write {name}."
+        if fields == ["confidence"] and not any(asker.request.logprobs for asker in askers):
+            return f"{where}.confidence would always be null", f"Give '{name}' logprobs: true."
+        if fields == ["refused"] and not any(asker.allow_refusal for asker in askers):
+            return f"{where}.refused could never be true", f"Give '{name}' allow_refusal: true."
         return None
 
     def _knows_all_names(self) -> bool:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from forge.core.calls import AskOptions, FailedEarlier
-from forge.core.chat import Message, Reply, Request
+from forge.core.chat import Message, Reply, Request, ToolSpec
 from forge.core.errors import CallError, ErrorCode
 from forge.core.events import (
     BlockEnd,
@@ -23,7 +23,7 @@ from forge.core.settings import Route
 from forge.core.steps import Names, StepContext
 from forge.steps.answers import AnswerSchema, Miss
 from forge.steps.context import Context
-from forge.steps.record import StepReplies
+from forge.steps.record import StepReplies, call_as_data
 from forge.steps.tools import Tool, answer_call
 from forge.templating.compiler import Expression
 
@@ -40,6 +40,9 @@ class ModelAsker(Struct):
     allow_truncated: bool
     tools: dict[str, Tool]
     max_turns: int
+    allow_refusal: bool = False
+    offered: Callable[[Names], tuple[ToolSpec, ...]] | None = None
+    """With `run_tools: false`: the tools for a row, whose calls are the answer."""
 
     async def __call__(
         self,
@@ -64,6 +67,8 @@ class ModelAsker(Struct):
         schema = self.schema(context.names) if self.schema else None
         seed = None if self.request.seed is None else self.request.seed + context.lineage.sample
         request = replace(self.request, messages=messages, seed=seed, schema=schema and schema.schema)
+        if self.offered is not None:
+            request = replace(request, tools=self.offered(context.names))
         size = 0
         for message in messages:
             size += len(message.content)
@@ -99,7 +104,9 @@ class ModelAsker(Struct):
         fresh: bool,
     ) -> tuple[Any, Reply]:
         session, route = context.session, self.route(context.names)
-        how = AskOptions(context.lineage, fresh, context.may_fail, self.allow_truncated, listener)
+        how = AskOptions(
+            context.lineage, fresh, context.may_fail, self.allow_truncated, listener, self.allow_refusal
+        )
         while True:
             reply = await session.caller.ask(request, route, how)
             replies.replies.append(reply)
@@ -107,7 +114,7 @@ class ModelAsker(Struct):
                 listener.finish(reply)
             if session.observers:
                 context.emit("reply-received", request=request, reply=reply)
-            if reply.tool_calls:
+            if reply.tool_calls and self.offered is None and reply.finish_reason != "refusal":
                 answers = await self._use_tools(context, request, replies, how)
             else:
                 try:
@@ -120,8 +127,16 @@ class ModelAsker(Struct):
                         raise _Unusable(ErrorCode.INVALID_OUTPUT, message) from None
                     replies.repairs += 1
                     wanted = "the corrected JSON" if schema else "the corrected answer"
-                    answers = [Message("user", f"{miss}. Reply again with only {wanted}.")]
+                    # Servers refuse a conversation in which a tool call has no result.
+                    answers = [
+                        Message("tool", f"{miss}.", tool_call_id=call.id, is_error=True)
+                        for call in reply.tool_calls
+                    ] or [Message("user", f"{miss}. Reply again with only {wanted}.")]
             request = replace(request, messages=(*request.messages, reply.as_message(), *answers))
+        if reply.tool_calls:
+            replies.tool_uses += tuple((call, None) for call in reply.tool_calls)
+        if request.logprobs and reply.logprob is not None:
+            replies.logprobs += (reply.logprob,)
         # The finder's replies join these, so that they are dropped with it if it is asked again.
         if find_fault and (fault := await find_fault(replace(context, record=replies), value)):
             raise _Unusable(ErrorCode.STEP, fault)
@@ -147,7 +162,13 @@ class ModelAsker(Struct):
 
     def _value(self, reply: Reply, schema: AnswerSchema | None, context: Context) -> Any:
         step = context.lineage.step
-        value = schema.parse(reply.text) if schema else reply.text
+        value: Any = reply.text
+        if self.offered is not None:
+            value = {"text": reply.text, "calls": [call_as_data(call) for call in reply.tool_calls]}
+        if reply.finish_reason == "refusal":
+            return value  # To send it back for repair would be to press the model to give in.
+        if schema:
+            value = schema.parse(reply.text)
         if self.ensure is not None and not self.ensure({**context.names, step: value}):
             raise Miss(f"The reply, as `{step}`, must meet this condition: {self.ensure.source}")
         return value

@@ -1,4 +1,4 @@
-"""Typed Python functions as tools for a model."""
+"""Tools for a model: typed Python functions, or definitions that are only offered."""
 
 import inspect
 import re
@@ -11,7 +11,7 @@ import msgspec
 
 from forge.core.calls import AskOptions, Work
 from forge.core.chat import Message, Request, ToolCall, ToolSpec
-from forge.core.errors import UsageError, suggest
+from forge.core.errors import CallError, ErrorCode, UsageError, suggest
 from forge.core.values import digest
 from forge.steps.context import Context
 from forge.templating.values import as_text
@@ -72,6 +72,32 @@ def _schema_of(arguments: type[msgspec.Struct]) -> dict[str, Any]:
 
 def _is_for_refs(key: str, value: Any) -> bool:
     return key == "discriminator" and "propertyName" in value
+
+
+class _Definition(msgspec.Struct, forbid_unknown_fields=True):
+    name: typing.Annotated[str, msgspec.Meta(min_length=1)]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    type: typing.Literal["function"] = "function"
+    strict: bool | None = None
+
+
+def defined_tools(given: Any) -> tuple[ToolSpec, ...]:
+    """From OpenAI's definitions, with or without their `function` wrapper, or from JSON text of them."""
+    try:
+        items = msgspec.json.decode(given) if isinstance(given, str) else given
+        bare = [each.get("function", each) for each in msgspec.convert(items, list[dict[str, Any]])]
+        definitions = msgspec.convert(bare, list[_Definition])
+    except (msgspec.DecodeError, RecursionError) as error:
+        message = f"tools must give a list of objects with name, description and parameters: {error}"
+        raise CallError(ErrorCode.TEMPLATE, message) from None
+    specs: dict[str, ToolSpec] = {}
+    for each in definitions:
+        if each.name in specs:
+            raise CallError(ErrorCode.TEMPLATE, f"tools defines {each.name[:64]!r} twice")
+        parameters = each.parameters or {"type": "object", "properties": {}}
+        specs[each.name] = ToolSpec(each.name, each.description or "", parameters)
+    return tuple(specs.values())
 
 
 async def answer_call(

@@ -85,10 +85,13 @@ def _build_request(request: Request, target: Target, refused: Refused) -> HttpRe
             controls["format"] = request.schema if mode == "schema" else "json"
     if request.tools and (tools := prompting.offered_tools(request, target)[0]):
         controls["tools"] = [prompting.function_spec(tool) for tool in tools]
+    if request.logprobs:
+        controls["logprobs"] = True
 
     messages = prompting.with_notes(request.messages, notes, refused)
     endpoint = target.endpoint
-    body = {"model": target.model, "messages": _messages(messages), **controls, "stream": endpoint.stream}
+    body = {"model": target.model, "messages": _messages(messages), **controls}
+    body["stream"] = prompting.streams(request, target)
     body = prompting.merged(body, request.extra_body)
     return HttpRequest(
         native_url(endpoint, "api/chat"),
@@ -161,6 +164,7 @@ class _Chunk(Struct, gc=False):
     done_reason: str | None = None
     prompt_eval_count: int | None = None
     eval_count: int | None = None
+    logprobs: Any = None
     error: Any = None
 
 
@@ -179,6 +183,8 @@ def _read(reply: PartialReply, chunk: _Chunk, payload: bytes) -> None:
             index = reply.blocks.start_call(call.id, call.function.name)
             reply.blocks.arguments(index, json.encode(call.function.arguments or {}).decode())
             reply.blocks.end_call(index)
+    if chunk.logprobs:
+        reply.note_logprobs(chunk.logprobs)
     if chunk.prompt_eval_count or chunk.eval_count:
         reply.usage = Usage(chunk.prompt_eval_count or 0, chunk.eval_count or 0)
     if chunk.done:

@@ -66,6 +66,11 @@ def with_notes(messages: tuple[Message, ...], notes: Sequence[str], refused: Ref
     return (Message("system", "\n\n".join(notes)), *messages)
 
 
+def streams(request: Request, target: Target) -> bool:
+    """A stream may leave out the log probability of a token that adds no text, or refuse to give any."""
+    return target.endpoint.stream and not request.logprobs
+
+
 def may_call_tools(request: Request) -> bool:
     return bool(request.tools) and request.tool_choice != "none"
 

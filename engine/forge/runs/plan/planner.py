@@ -192,7 +192,7 @@ class Planner:
         tokens = min(plan.reply_tokens, _MOST_MADE_UP_TOKENS)
         # A plugin's step may give up on some choices, and its first is the likeliest to let it go on.
         varied = self.job.pipeline.variants[0].steps[name].kind == "prompt"
-        return Reply(made_up(request.schema, key, tokens, varied=varied), "stop")
+        return Reply(made_up(request.schema, key, tokens, varied=varied), "stop", logprob=0)
 
 
 def made_up(schema: dict[str, Any] | None, key: bytes, tokens: int, *, varied: bool) -> str:

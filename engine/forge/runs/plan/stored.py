@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import json
 
-from forge.call.answers import fault_in, tidied
+from forge.call.answers import fault_for_step, tidied
 from forge.core.calls import AskOptions
 from forge.core.chat import Message, Reply, Request
 from forge.core.errors import CallError, Problem, UsageError
@@ -71,7 +71,7 @@ class Transcript:
             try:
                 return await self.replay.caller.ask(request, route, how)
             finally:
-                self._add(how.lineage.step, request, how.allow_truncated)
+                self._add(request, how)
 
     def _as_sent(self, request: Request, reply: Reply) -> Request:
         """The built-in dialects use the same words, so no server need be asked which one it takes."""
@@ -79,7 +79,8 @@ class Transcript:
         target = Target(endpoint, reply.model, ModelSettings(), ServerInfo(), None)
         return self._targets.as_sent(request, target) if reply.is_worded else request
 
-    def _add(self, step: str, request: Request, allow_truncated: bool) -> None:
+    def _add(self, request: Request, how: AskOptions) -> None:
+        step = how.lineage.step
         lines, conversations = self._step_lines[step], self._conversations[step]
         title, shown = f"{step}: request {len(conversations) + 1}", 0
         for number, conversation in enumerate(conversations, 1):
@@ -110,7 +111,7 @@ class Transcript:
         if reply.fallback_from:
             facts.append(f"fallback from {reply.fallback_from}")
         lines += [f"  -- reply from {'; '.join(facts)}", *message_lines(reply.as_message())]
-        if fault := fault_in(reply, allow_truncated):
+        if fault := fault_for_step(reply, request, how):
             lines.append(f"  a run would ask again:\n{fault}")
 
 

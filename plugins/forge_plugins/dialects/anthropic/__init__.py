@@ -73,6 +73,8 @@ _CHOICES = {"auto": "auto", "none": "none", "required": "any"}
 
 def _build_request(request: Request, target: Target, refused: Refused) -> HttpRequest:
     traits = _traits_of(target.model, target.server.kind, target.info)
+    if request.logprobs:
+        leave_out(request, "logprobs", "Anthropic's API gives no log probabilities")
     controls = settings(request, _FIELD_NAMES, refused, _UNSENDABLE)
     controls.setdefault("max_tokens", _default_max_tokens(request, target, traits))
     notes: list[str] = []

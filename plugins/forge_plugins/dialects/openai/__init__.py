@@ -97,10 +97,12 @@ def _build_request(request: Request, target: Target, refused: Refused) -> HttpRe
             notes.append(prompting.schema_note(request.schema))
     if request.tools:
         controls.update(_tools(request, target))
+    if request.logprobs:
+        controls["logprobs"] = True
 
     messages = prompting.with_notes(request.messages, notes, refused)
     body = {"model": target.model, "messages": [_message(each) for each in messages], **controls}
-    body["stream"] = endpoint.stream
+    body["stream"] = prompting.streams(request, target)
     if endpoint.stream and "stream_options" not in refused:
         body["stream_options"] = {"include_usage": True}
     body = prompting.merged(body, request.extra_body)

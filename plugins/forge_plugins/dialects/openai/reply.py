@@ -57,6 +57,7 @@ class _Choice(Struct, gc=False):
     delta: _Delta | None = None
     message: _Delta | None = None
     finish_reason: str | None = None
+    logprobs: Any = None
     error: Any = None
 
 
@@ -116,6 +117,8 @@ class _Reader:
                 self._read_delta(delta)
             elif not self._streamed:
                 return
+            if isinstance(choice.logprobs, dict):
+                self._reply.note_logprobs(choice.logprobs.get("content") or choice.logprobs.get("refusal"))
             if choice.finish_reason:
                 self._reply.note_reason(choice.finish_reason, _REASONS)
                 self._reply.is_complete = True
