@@ -15,8 +15,8 @@ def schedule(request, pipeline, write, spawn_forge):
     write("in.jsonl", [{"n": n} for n in range(30)])
     flags = ("--ray", "local") if request.param == "ray" else ()
 
-    def schedule(text, server):
-        process = spawn_forge("run", pipeline(text, server), *flags)
+    def schedule(text, server, *options):
+        process = spawn_forge("run", pipeline(text, server), *flags, *options)
         output, _ = process.communicate(timeout=180)
         return process.returncode, [json.loads(line) for line in output.splitlines()]
 
@@ -39,3 +39,10 @@ def test_a_stop_leaves_the_rest_pending_and_the_next_run_buys_only_that(schedule
     code, rows = schedule(STEPS, server)
     assert (code, [row["b"] for row in rows]) == (0, [f"after {n}" for n in range(30)])
     assert len(server.calls) == 60
+
+
+def test_no_round_is_begun_once_the_verdict_is_known(schedule, fake_server, write):
+    write("in.jsonl", [{"n": n} for n in range(300)])
+    server = fake_server()
+    code, rows = schedule(STEPS + "checks: {c: {that: b != a, min_rate: 0.85}}", server, "--until-decided")
+    assert (code, len(rows), len(server.calls)) == (0, 48, 96)

@@ -1,14 +1,13 @@
 import json
 import random
 import statistics
-import time
 from xml.etree import ElementTree
 
 import pytest
 from forge.runs.sequential import ERROR, SumTest, round_ends
 
 import forge
-from forge.testing import Failure
+from forge.testing import Answer, Failure
 
 PIPELINE = """
 input: {path: rows.jsonl, key: id}
@@ -66,15 +65,13 @@ def test_it_stops_with_the_whole_verdict_and_a_rerun_buys_nothing(
 
 
 def test_rows_that_finish_first_have_no_more_say(decide, fake_server, wrong):
-    def slow_when_wrong(call):
-        time.sleep(0.02 * (int(call.prompt) in wrong))
-        return "no" if int(call.prompt) in wrong else "yes"
-
+    slow = fake_server(lambda call: Answer("no", delay=0.1) if int(call.prompt) in wrong else "yes")
     drawn = [
         [row["id"] for row in decide(gated(right(0.7)), **options)[0].rows]
-        for options in ({}, {"server": fake_server(slow_when_wrong)})
+        for options in ({}, {"server": slow})
     ]
     assert drawn[0] == drawn[1]
+    assert (len(slow.calls), 1 < slow.peak_in_flight <= 16) == (len(drawn[1]), True)
 
 
 def test_a_rate_at_the_gate_takes_every_row(decide):
