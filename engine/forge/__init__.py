@@ -63,7 +63,18 @@ from forge.core.stages import (
     StageFactory,
     Translator,
 )
-from forge.core.steps import Asker, Embedder, Names, Reranker, Step, StepContext, StepFactory, StepSetup
+from forge.core.steps import (
+    App,
+    Asker,
+    Embedder,
+    Names,
+    Reranker,
+    Results,
+    Step,
+    StepContext,
+    StepFactory,
+    StepSetup,
+)
 from forge.core.summary import Summary
 from forge.core.values import compile_pattern, is_too_deep
 from forge.core.yaml12 import load_yaml, yaml_items
@@ -81,6 +92,7 @@ else:
 
 __all__ = [
     "Aggregate",
+    "App",
     "Asker",
     "AsyncClient",
     "Attempt",
@@ -127,6 +139,7 @@ __all__ = [
     "Request",
     "Reranker",
     "Result",
+    "Results",
     "Route",
     "Row",
     "RowFile",

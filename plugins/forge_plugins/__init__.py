@@ -58,7 +58,9 @@ def forge_metrics() -> Offers:
 
 @hookimpl
 def forge_steps() -> Offers:
-    return _offer(python="python_step:PythonStep", agent="agent:agent", judge="judge:Judge")
+    return _offer(
+        python="python_step:PythonStep", http="http_step:HttpStep", agent="agent:agent", judge="judge:Judge"
+    )
 
 
 @hookimpl

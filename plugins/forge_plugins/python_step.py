@@ -23,6 +23,7 @@ class Options(Struct, forbid_unknown_fields=True):
 class PythonStep:
     def __init__(self, setup: StepSetup) -> None:
         options = setup.options_as(Options)
+        self._place, self._results = options.function, setup.results()
         self._function = _find(options.function, setup)
         try:
             every = inspect.signature(self._function).parameters.values()
@@ -40,12 +41,16 @@ class PythonStep:
 
     async def __call__(self, context: StepContext) -> Any:
         values = {name: argument(context.names) for name, argument in self._arguments.items()}
+        # A default need not be JSON data, and belongs to the code, which the revision stands for.
+        defaults = {name for name, each in self._parameters.items() if values[name] is each.default}
+        inputs = self._place, {name: values[name] for name in sorted(values.keys() - defaults)}
         positional = []
         for name, parameter in self._parameters.items():
             values[name] = _as_declared(values[name], parameter)
             if parameter.kind is parameter.POSITIONAL_ONLY:
                 positional.append(values.pop(name))
-        return await context.call(partial(self._function, *positional), **values)
+        call = partial(context.call, partial(self._function, *positional), **values)
+        return await self._results(context, inputs, call)
 
 
 def _find(place: str, setup: StepSetup) -> Callable[..., Any]:

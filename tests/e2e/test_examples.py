@@ -4,14 +4,16 @@ import base64
 import csv
 import json
 import re
+import runpy
 import shutil
+import threading
 from pathlib import Path
 
 import openpyxl
 import pytest
 
 import forge
-from forge.testing import Failure
+from forge.testing import Answer, Failure, ToolCall
 
 EXAMPLES = Path(__file__).parents[2] / "pipelines"
 
@@ -171,3 +173,30 @@ def test_the_job_that_is_moved_from_promptfoo_runs(run, fake_server):
     assert [row["_forge"]["checks"] for row in result.rows] == [
         {"as_expected": held, "polite": True} for held in (True, True, True, False)
     ]
+
+
+def test_tool_calls_are_held_to_the_expected_ones(example, fake_server):
+    expected = {row["request"]: row["expected"] for row in lines("data/tool-requests.jsonl")}
+    server = fake_server(
+        lambda call: Answer("Well.", tool_calls=[ToolCall(**each) for each in expected[call.prompt][::-1]])
+    )
+    assert example("tool-calls", server).exit_code == 0
+    assert len(server.calls[0].body["tools"]) == 3
+    server.script = "I cannot help."
+    assert example("tool-calls", server, "--fresh").exit_code == 1
+
+
+def test_the_app_fails_its_baseline_once_it_loses_its_notes(example, fake_server, pipeline, run_forge):
+    help_desk = runpy.run_path("app/app.py")["help_desk"]
+
+    def exit_code(notes, *args):
+        with help_desk(client, 0, notes) as app:
+            threading.Thread(target=app.serve_forever, args=[0.01], daemon=True).start()
+            env = {"APP_URL": f"http://127.0.0.1:{app.server_port}", "APP_REVISION": str(notes)}
+            result = run_forge("run", "app/eval.yaml", *args, env=env)
+            app.shutdown()
+        return result.exit_code
+
+    with forge.Client(pipeline("", fake_server(lambda call: call.system))) as client:
+        assert exit_code(2, "-o", "before.jsonl") == 0
+        assert [exit_code(notes, "--baseline", "before.jsonl") for notes in (3, 0)] == [0, 1]

@@ -106,6 +106,26 @@ def numbered(count):
     return [{"n": n} for n in range(count)]
 
 
+def test_an_app_is_called_by_the_driver_and_its_results_are_stored(start, pipeline, fake_server, monkeypatch):
+    server = fake_server(api_key=KEY)
+    monkeypatch.setenv("COMMIT", "one")
+    pipeline(f"""
+        endpoints: {{app: {{url: "{server.url}", api: http, api_key_env: THE_KEY}}}}
+        input: {numbered(3)}
+        steps:
+          a:
+            uses: http
+            revision: ${{COMMIT}}
+            with:
+              endpoint: app
+              path: /chat/completions
+              json: {{model: fake, messages: [{{role: user, content: "say {{{{ n }}}}"}}]}}
+    """)
+    first, second = finished(start())[0], finished(start())[0]
+    assert [row["a"]["model"] for row in rows_in(first)] == ["fake"] * 3
+    assert (second, len(server.calls)) == (first, 3)
+
+
 def test_files_travel_and_the_bytes_events_and_store_are_a_plain_runs(
     nodes, start, pipeline, write, fake_server, run_forge, tmp_path
 ):

@@ -4,9 +4,9 @@ import statistics
 from xml.etree import ElementTree
 
 import pytest
-from forge.runs.sequential import ERROR, SumTest, round_ends
 
 import forge
+from forge.runs.sequential import ERROR, SumTest, round_ends
 from forge.testing import Answer, Failure
 
 PIPELINE = """

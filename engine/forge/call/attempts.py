@@ -1,7 +1,6 @@
 """The attempt loop: discovery, pre-flight, a slot, autoload, budget, send, store; on failure, fallback."""
 
 import asyncio
-from copy import copy
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -147,7 +146,7 @@ class AttemptLoop:
         if self._attempt is not None:
             self._stages.metrics.attempted(self._attempt)
             if (miss := self._call.miss) is not None and miss.emit is not None:
-                miss.emit(_event_of(self._attempt, miss.how.lineage, batched=transport is self._batches))
+                miss.emit(event_of(self._attempt, miss.how.lineage, batched=transport is self._batches))
         if self._listener_fault is not None:
             raise self._listener_fault
         if isinstance(reply, CallError):
@@ -270,15 +269,10 @@ class AttemptLoop:
         return error
 
     def _check_still_wanted(self) -> None:
-        if self._scope.is_halted:
-            raise CallError(ErrorCode.ABORTED, "the run stopped first")
-        if self._scope.given_up and self._call.miss is not None:
-            lineage = self._call.miss.how.lineage
-            if cause := self._scope.given_up.get((lineage.step, lineage.combination)):
-                raise copy(cause)
+        self._scope.check_still_wanted(self._call.miss.how.lineage if self._call.miss else None)
 
 
-def _event_of(attempt: Attempt, lineage: Lineage, *, batched: bool) -> RunEvent:
+def event_of(attempt: Attempt, lineage: Lineage, *, batched: bool) -> RunEvent:
     """It names the endpoint and leaves out the target, which holds the keys."""
     error = attempt.error
     data = {

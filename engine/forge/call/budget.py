@@ -61,7 +61,19 @@ class Budget:
         reply = request.max_tokens or 0
         price = target.settings.price
         usd = price.most(prompt, reply) if price else 0
-        wanted = {"usd": usd, "tokens": prompt + reply, "calls": 1}
+        return await self._take({"usd": usd, "tokens": prompt + reply, "calls": 1})
+
+    async def spend_a_call(self) -> None:
+        """For a request to an app, whose tokens and cost cannot be known."""
+        one_call: Amounts = {"usd": 0, "tokens": 0, "calls": 1}
+        await self._take(one_call)
+        try:
+            if self._outer is not None:
+                await self._outer.spend_a_call()
+        finally:
+            self._close_own(one_call, one_call)
+
+    async def _take(self, wanted: Amounts) -> Amounts:
         while short := [
             name for name, top in self._ceilings.items() if self._committed[name] + wanted[name] > top
         ]:
@@ -91,14 +103,17 @@ class Budget:
         self._close(reserved, used)
 
     def _close(self, reserved: Amounts, used: Amounts) -> None:
+        self._close_own(reserved, used)
+        if self._outer is not None:
+            self._outer._close(reserved, used)
+
+    def _close_own(self, reserved: Amounts, used: Amounts) -> None:
         self._open -= 1
         for name in self._committed:
             self._committed[name] += used[name] - reserved[name]
         while self._waiters:
             if not (waiter := self._waiters.popleft()).done():
                 waiter.set_result(None)
-        if self._outer is not None:
-            self._outer._close(reserved, used)
 
 
 def _unbounded(need: str) -> CallError:

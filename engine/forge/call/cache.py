@@ -54,6 +54,8 @@ class Lookup(Struct, gc=False):
     """The lineage's digest."""
     outdated: StoredReply | None = None
     """Its own reply, which a new one is to replace."""
+    has_revision: bool = False
+    """For a step's result: the user vouches that it has not changed."""
 
     def __post_init__(self) -> None:
         if self.lineage is not None:
@@ -117,7 +119,7 @@ class ReplyCache:
                     return stored
             elif not self._is_free(stored.id, lookup):
                 store.drop_claim(lookup.key, lookup.name, stored)
-            elif (is_usable := await self._is_usable(stored, lookup.route)) and not fresh:
+            elif (is_usable := await self._is_usable(stored, lookup)) and not fresh:
                 if self._take(stored, lookup):
                     if lookup.lineage is not None and (claim := lookup.claim()).basis != basis:
                         store.put(claim, stored)
@@ -154,7 +156,7 @@ class ReplyCache:
     async def _from_version_1(self, lookup: Lookup, *, fresh: bool) -> StoredReply | None:
         """Moves the call's replies from their old key to its claim."""
         for _, stored in self.store.claimed(old_key := lookup.own_key(), b""):
-            if (is_usable := await self._is_usable(stored, lookup.route)) is not None:
+            if (is_usable := await self._is_usable(stored, lookup)) is not None:
                 self.store.drop_claim(old_key, b"", stored)
                 self.store.put(lookup.claim(), stored)
                 if is_usable and not fresh and self._take(stored, lookup):
@@ -171,7 +173,7 @@ class ReplyCache:
             stored = self.store.reply(each.id) if self._is_free(each.id, lookup) else None
             if stored is None or stored.run == self.store.run:
                 continue
-            if await self._is_usable(stored, lookup.route) and self._take(stored, lookup):
+            if await self._is_usable(stored, lookup) and self._take(stored, lookup):
                 self.store.put(lookup.claim(), stored)
                 return stored
         return None
@@ -209,16 +211,16 @@ class ReplyCache:
             self._on_use(stored)
         return True
 
-    async def _is_usable(self, stored: StoredReply, route: ResolvedRoute | None) -> bool | None:
+    async def _is_usable(self, stored: StoredReply, lookup: Lookup) -> bool | None:
         """False for a reply that is to be replaced; None for another model's or server's, which stays."""
-        if not _is_for(stored, route):
+        if not _is_for(stored, route := lookup.route):
             return None
         if zlib.crc32(stored.reply) != stored.checksum or (
             stored.server is None and not self._upgrade(stored, route)
         ):
             log.warning("A stored reply is damaged, so it is asked again.")
             return False
-        is_same_model = None
+        is_same_model: bool | None = lookup.has_revision
         if route is not None:
             source = route, stored.model, stored.server, stored.weights, b'"fallback_from":' in stored.reply
             if source not in self._sources:

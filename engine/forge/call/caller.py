@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from copy import copy
 from functools import partial
 from math import nan
-from typing import Protocol
+from typing import Any, Protocol
 
 from msgspec import Struct, json
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from forge.call.answers import fault_for_step, tidied
 from forge.call.cache import Lookup, ReplyCache
 from forge.call.routing import ResolvedRoute
-from forge.core.calls import AskOptions, FailedEarlier, RunStopped, Work, leaves_pending
+from forge.core.calls import AppRequest, AskOptions, FailedEarlier, Lineage, RunStopped, Work, leaves_pending
 from forge.core.chat import Message, Reply, Request
 from forge.core.errors import CallError
 from forge.core.events import RunEvent
@@ -56,6 +56,10 @@ class ReplySource(Protocol):
     def rejected(self, model: str, fault: CallError) -> None:
         """A reply that it gave is no answer."""
 
+    async def call_app(
+        self, request: AppRequest, lineage: Lineage, emit: Callable[[RunEvent], None] | None = None
+    ) -> Any: ...
+
 
 class StoredCaller:
     def __init__(self, source: ReplySource, cache: ReplyCache) -> None:
@@ -97,7 +101,9 @@ class StoredCaller:
 
         cache, fresh = self._cache, how.fresh
         lineage = None if work.is_shared else how.lineage
-        lookup = Lookup(key(None), partial(key, how.lineage.path), lineage, None)
+        lookup = Lookup(
+            key(None), partial(key, how.lineage.path), lineage, None, has_revision=work.is_step_result
+        )
         while True:
             if (stored := await cache.find(lookup, fresh=fresh)) is not None:
                 result = json.decode(stored.reply, type=Message)
@@ -111,6 +117,9 @@ class StoredCaller:
                 result = await self._once(wanted, make())
                 cache.keep(lookup, _encode(result))
                 return result
+
+    async def call_app(self, request: AppRequest, lineage: Lineage) -> Any:
+        return await self._source.call_app(request, lineage, self.emit)
 
     async def _fetch(self, request: Request, route: ResolvedRoute, how: AskOptions, lookup: Lookup) -> Reply:
         try:

@@ -38,9 +38,18 @@ class HttpClient:
         self._drops_connections: set[str] = set()
 
     async def open(
-        self, endpoint: Endpoint, url: str, headers: Mapping[str, str], json: Any
+        self,
+        endpoint: Endpoint,
+        url: str,
+        headers: Mapping[str, str],
+        json: Any,
+        method: str = "",
+        path: str = "",
     ) -> aiohttp.ClientResponse:
-        """Send a request and wait for the response's headers. The caller releases the response."""
+        """Send a request and wait for the response's headers. The caller releases the response.
+
+        `path` is what differs from call to call. It is percent-encoded already, and follows `url` as it is.
+        """
         if self._session is None:
             self._session = aiohttp.ClientSession(
                 connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
@@ -53,8 +62,8 @@ class HttpClient:
         if endpoint.url in self._drops_connections:
             headers = {**headers, "Connection": "close"}
         response = await self._session.request(
-            "GET" if json is None else "POST",
-            to.url,
+            method or ("GET" if json is None else "POST"),
+            _with_path(to.url, path) if path else to.url,
             data=None if json is None else msgjson.encode(json),
             headers=headers,
             proxy=to.proxy,
@@ -101,6 +110,13 @@ class HttpClient:
     async def aclose(self) -> None:
         if self._session is not None:
             await self._session.close()
+
+
+def _with_path(base: URL, path: str) -> URL:
+    route, _, query = path.partition("?")
+    query = "&".join(filter(None, (query, base.raw_query_string)))
+    route = base.raw_path.rstrip("/") + route
+    return URL(f"{base.origin()}{route or '/'}{'?' * bool(query)}{query}", encoded=True)
 
 
 async def read_whole(response: aiohttp.ClientResponse) -> HttpResponse:

@@ -2,20 +2,24 @@
 
 import asyncio
 from collections.abc import Callable
+from copy import copy
 from functools import partial
+from typing import Any
 
 from msgspec import Struct
 
 from forge.call.answers import LiveEvents, tidied
+from forge.call.apps import AppCall
 from forge.call.attempts import AttemptLoop
 from forge.call.budget import Budget, UsageTotals
 from forge.call.caller import CacheMiss
 from forge.call.routing import ResolvedRoute
 from forge.call.service import ModelService
 from forge.call.transport import Batches, Call
-from forge.core.calls import Listener
+from forge.core.calls import AppRequest, Lineage, Listener
 from forge.core.chat import Reply, Request
 from forge.core.errors import CallError, ErrorCode
+from forge.core.events import RunEvent
 from forge.core.servers import Target
 from forge.core.settings import Route, Settings
 
@@ -74,6 +78,17 @@ class CallScope:
                 miss.note_own_fault()
             raise
 
+    async def call_app(
+        self, request: AppRequest, lineage: Lineage, emit: Callable[[RunEvent], None] | None = None
+    ) -> Any:
+        return await AppCall(self, request, lineage, emit).value()
+
+    def check_still_wanted(self, lineage: Lineage | None) -> None:
+        if self.is_halted:
+            raise CallError(ErrorCode.ABORTED, "the run stopped first")
+        if self.given_up and lineage and (cause := self.given_up.get((lineage.step, lineage.combination))):
+            raise copy(cause)
+
     def rejected(self, model: str, fault: CallError) -> None:
         self.service.stages.metrics.refused(model, fault)
 
@@ -121,7 +136,7 @@ class CallScope:
             return batches
         down = [
             endpoint.id
-            for endpoint in self.settings.endpoints
+            for endpoint in (*self.settings.endpoints, *self.settings.apps)
             if any(each.in_outage for each in self.service.breakers.of(endpoint).values())
         ]
         if down:

@@ -80,9 +80,12 @@ class LiveTransport:
         self._timers = defaultdict[Breaker, Timers](Timers)
 
     async def admit(self, call: Call, targets: Sequence[Target]) -> Slot:
+        return await self.slot(call.request, targets, call.arrival)
+
+    async def slot(self, request: Request, targets: Sequence[Target], arrival: int) -> Slot:
         self._metrics.queued(targets[0].model, 1)
         try:
-            return await self._semaphore.acquire(call.request, targets, call.arrival)
+            return await self._semaphore.acquire(request, targets, arrival)
         finally:
             self._metrics.queued(targets[0].model, -1)
 

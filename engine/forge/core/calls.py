@@ -74,6 +74,18 @@ class Work(Struct, frozen=True):
     version: Any
     is_shared: bool
     """Equal work has one result, whichever row it is for."""
+    is_step_result: bool = False
+    """`version` is a revision that the user gave, so the result cannot have drifted."""
+
+
+class AppRequest(Struct, frozen=True):
+    endpoint: str
+    """The id of one of the settings' `apps`."""
+    method: str
+    path: str
+    """With any query, percent-encoded."""
+    body: bytes | None
+    """JSON."""
 
 
 class Caller(Protocol):
@@ -84,3 +96,6 @@ class Caller(Protocol):
 
     async def stored(self, work: Work, make: Callable[[], Awaitable[Message]], how: AskOptions) -> Message:
         """The result kept for `work`, or else what `make` gives. An error is kept only for this run."""
+
+    async def call_app(self, request: AppRequest, lineage: Lineage) -> Any:
+        """The response's JSON, or else its text. It is not stored. Raises CallError."""

@@ -152,6 +152,8 @@ class Settings(Struct, frozen=True):
     max_outage: float = 120
     secrets: tuple[str, ...] = ()
     """Values that must appear in nothing that forge writes, longest first."""
+    apps: tuple[Endpoint, ...] = ()
+    """The endpoints with `api: http`, kept apart so that none is ever asked for a model."""
 
     def model(self, name: str) -> ModelSettings:
         return self.models.get(name, _UNDECLARED)

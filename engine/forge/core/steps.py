@@ -72,6 +72,23 @@ class Reranker(Protocol):
         """A score for each document, in order. Higher is better, on the server's own scale."""
 
 
+class App(Protocol):
+    """An endpoint with `api: http`. Requests have its key, limits, retries and timeouts."""
+
+    @property
+    def id(self) -> str: ...
+
+    async def __call__(self, context: StepContext, method: str, path: str, json: Any = ...) -> Any:
+        """The response's JSON, or else its text. Raises CallError for any status but 2xx."""
+
+
+class Results(Protocol):
+    """Stores a step's results under its `revision`. With no revision, nothing is stored."""
+
+    async def __call__(self, context: StepContext, inputs: Any, make: Callable[[], Awaitable[Any]]) -> Any:
+        """The result stored for `inputs`, or else what `make` gives. Both are JSON data."""
+
+
 class StepSetup(Protocol):
     """What a step kind's factory is given, once, before any call. It raises UsageError to refuse."""
 
@@ -90,8 +107,14 @@ class StepSetup(Protocol):
     def options_as[T](self, kind: type[T]) -> T:
         """`options` checked against a dataclass or msgspec Struct."""
 
-    def template(self, source: str) -> Callable[[Names], str]:
-        """Compile a template. The steps that it names become dependencies."""
+    def template(self, source: str, *, percent_encode: bool = False) -> Callable[[Names], str]:
+        """Compile a template. The steps that it names become dependencies.
+
+        With `percent_encode`, what each `{{ }}` gives is escaped for a URL.
+        """
+
+    def data(self, given: Any) -> Callable[[Names], Any]:
+        """Compile the templates among the strings of JSON data. One `{{ expression }}` keeps its type."""
 
     def expression(self, source: str, *, optional: bool = False) -> Callable[[Names], Any]:
         """Compile an expression. The steps that it names become dependencies.
@@ -111,6 +134,12 @@ class StepSetup(Protocol):
 
     def reranker(self, *, model: str) -> Reranker:
         """`model` may be a template over `vars` and `matrix`, as a step's may."""
+
+    def app(self, endpoint: str) -> App:
+        """By its id, which may use vars and matrix values."""
+
+    def results(self) -> Results:
+        """Lets the step take `revision`. With one, `forge plan` runs the step, so all its work goes here."""
 
     def module(self, name: str) -> ModuleType:
         """Import a `.py` file beside the pipeline, once for the run, or else an installed module."""

@@ -67,7 +67,7 @@ def classify(response: HttpResponse, target: Target) -> CallError:
         message = f"HTTP {status}: redirected to {place}; forge follows no redirect, so correct the url"
         return CallError(ErrorCode.MODEL_NOT_FOUND, message, status=status)
     complaint = _Complaint(response.body)
-    wait = _retry_after(headers)
+    wait = retry_after(headers)
     code = _code(status, complaint.searched, wait)
     message = f"HTTP {status}: {complaint.message}"
     if status in (404, 405) and target.model not in message and not re.search(_NO_MODEL, complaint.searched):
@@ -135,7 +135,7 @@ def _code(status: int, text: str, wait: float | None) -> ErrorCode:
     return ErrorCode.MODEL_NOT_FOUND if status in (404, 405, 410) else ErrorCode.INVALID_REQUEST
 
 
-def _retry_after(headers: Mapping[str, str]) -> float | None:
+def retry_after(headers: Mapping[str, str]) -> float | None:
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
         try:
             seconds = float(headers.get(name, "")) * unit

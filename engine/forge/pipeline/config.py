@@ -12,7 +12,7 @@ from forge.core.formats import Reader, Source, Writer
 from forge.core.settings import DEFAULT, Endpoint, Settings, StageChoice
 from forge.core.text import keep_secret
 from forge.pipeline.document import Document, check_shape, parse_file
-from forge.pipeline.endpoints import endpoint_from, model_from, registry_endpoints, secrets_of
+from forge.pipeline.endpoints import endpoint_from, is_app, model_from, registry_endpoints, secrets_of
 from forge.pipeline.environment import Environment
 from forge.pipeline.include import File, merge_includes
 from forge.plugins import Plugins, setting_up
@@ -39,6 +39,10 @@ class Config(Struct):
     settings: Settings
     endpoints_from: str | None
     """Where the endpoints came from, if not from the file."""
+    is_offline: bool = False
+    """It was read without its endpoints and variables."""
+    revisions: dict[str, str] = {}
+    """Each step's `revision` as it is written, and with its variables filled in."""
     included: list[Path] = []
     """The files that it includes, at any depth, and the `.env` that may be beside each."""
 
@@ -86,28 +90,33 @@ def read_config(
     environment = Environment(folder)
     included = [] if included is None else included
     unread = ("endpoints", "models") if offline else ("endpoints",) if registry is not None else ()
-    homes = merge_includes(File(folder, document, environment), unread, included)
+    homes = merge_includes(File(folder, document, environment), unread, included, keeps_apps=not offline)
     if offline:
         host = Settings((Endpoint("offline", "", model="offline"),))
     check_shape(document, "pipeline")
 
     endpoints: list[Endpoint] = []
+    apps: list[Endpoint] = []
     source = None
     for id, keys in _sound_entries(document, "endpoints").items():
         with document.at("endpoints", id):
-            endpoints.append(endpoint_from(id, keys, homes[id].folder, homes[id].environment))
+            (apps if is_app(keys) else endpoints).append(
+                endpoint_from(id, keys, homes[id].folder, homes[id].environment)
+            )
     models = {}
     for name, keys in _sound_entries(document, "models").items():
         with document.at("models", name, "price"):
             models[name] = model_from(keys)
-    if "endpoints" not in document.data and host is not None:
+    has_only_apps = bool(apps) and not endpoints and document.is_sound("endpoints")
+    names_no_server = has_only_apps or "endpoints" not in document.data
+    if names_no_server and host is not None:
         endpoints, source, models = list(host.endpoints), "its host", host.models | models
         environment.secrets.update(host.secrets)
-    elif "endpoints" not in document.data and (needs_endpoints or _asks_models(document.data)):
+    elif names_no_server and (needs_endpoints or _asks_models(document.data)):
         with document.at("endpoints"):
             endpoints, source = registry_endpoints(registry, environment, may_be_none=may_have_none)
     max_outage = document.data.get("max_outage", 120) if document.is_sound("max_outage") else 0
-    settings = Settings(tuple(endpoints), models, max_outage, secrets_of(environment))
+    settings = Settings(tuple(endpoints), models, max_outage, secrets_of(environment), tuple(apps))
     keep_secret(settings.secrets)  # Before any plugin's code can log a key.
     if not document.is_sound("plugins"):
         document.raise_problems()
@@ -117,7 +126,9 @@ def read_config(
     if plugins is None:
         document.raise_problems()
         raise AssertionError("a plugin that did not load has left a problem")
-    config = Config(path, folder, document, environment, plugins, settings, source, included)
+    config = Config(
+        path, folder, document, environment, plugins, settings, source, offline, included=included
+    )
     _check_names(config)
     return config
 
@@ -140,7 +151,7 @@ def _sound_entries(document: Document, key: str) -> dict[str, Any]:
 def _asks_models(data: dict[str, Any]) -> bool:
     steps = data.get("steps")
     return isinstance(steps, dict) and any(
-        isinstance(keys, dict) and "value" not in keys and keys.get("uses") != "python"
+        isinstance(keys, dict) and "value" not in keys and keys.get("uses") not in ("python", "http")
         for keys in steps.values()
     )
 

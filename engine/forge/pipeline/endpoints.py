@@ -25,12 +25,20 @@ _CREDENTIAL_NAME = re.compile("key|token|secret|pass|auth|cookie|^sig|^code$", r
 # 16 characters with no space, among them 8 letters and digits in a row that make no word.
 _GENERATED = re.compile(r"(?=\S{16,}$).*?(?=[A-Za-z]*[0-9]|[A-Za-z]*[a-z][A-Z])[A-Za-z0-9]{8}")
 _USUAL_FILE = Path("config/llm-priority.json")
+_FOR_MODELS = ("runtime", "model", "models", "priority", "tpm", "stream", "json_mode")
+
+
+def is_app(keys: Any) -> bool:
+    """The endpoint is the user's own app, for `uses: http`."""
+    return isinstance(keys, dict) and keys.get("api") == "http"
 
 
 def endpoint_from(id: str, keys: dict[str, Any], folder: Path, environment: Environment) -> Endpoint:
     """`keys` fit the pipeline schema's endpoint, and may add `api_key`. Its secrets go to `environment`."""
     if ("url" in keys) == ("runtime" in keys):
         raise UsageError("an endpoint has either 'url' or 'runtime'")
+    if is_app(keys) and (unfit := [key for key in _FOR_MODELS if key in keys]):
+        raise UsageError(f"an endpoint with 'api: http' serves no model, so it does not take '{unfit[0]}'")
     if "model" in keys and keys["model"] not in keys.get("models", [keys["model"]]):
         raise UsageError(f"its model '{keys['model']}' is not among its models")
     plain = {key: value for key, value in keys.items() if key not in ("runtime", "timeout", "headers")}

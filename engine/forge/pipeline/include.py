@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from forge.core.errors import Problem, UsageError
 from forge.pipeline.document import Document, parse_file
+from forge.pipeline.endpoints import is_app
 from forge.pipeline.environment import Environment
 
 SHARED = ("endpoints", "models", "routes", "presets")
@@ -20,10 +21,14 @@ class File(NamedTuple):
     environment: Environment
 
 
-def merge_includes(pipeline: File, unread: Collection[str], files_read: list[Path]) -> dict[str, File]:
+def merge_includes(
+    pipeline: File, unread: Collection[str], files_read: list[Path], *, keeps_apps: bool
+) -> dict[str, File]:
     """Leaves the winning entries, expanded, in the pipeline's document. Gives each endpoint's file.
 
-    The sections in `unread` are dropped. `files_read` gains each file, also when one is at fault.
+    The sections in `unread` are dropped, but for endpoints with `api: http` if `keeps_apps`, since a
+    registry stands in only for the servers of models.
+    `files_read` gains each file, also when one is at fault.
     """
     document = pipeline.document
     files = list(
@@ -31,9 +36,10 @@ def merge_includes(pipeline: File, unread: Collection[str], files_read: list[Pat
     )
     homes: dict[str, File] = {}
     for section in SHARED:
-        if section in unread:
-            document.data.pop(section, None)
-            continue
+        for file in files if section in unread else ():
+            given = file.document.data.pop(section, None)
+            if keeps_apps and isinstance(given, dict) and any(map(is_app, given.values())):
+                file.document.data[section] = {id: keys for id, keys in given.items() if is_app(keys)}
         givers = [file for file in files if section in file.document.data]
         if not givers or not isinstance(document.data.get(section, {}), dict):
             continue

@@ -46,6 +46,9 @@ class Scope:
     def template(self, source: str, path: KeyPath) -> Template:
         return self._noted(self._compiler.template(source), path)
 
+    def url_template(self, source: str, path: KeyPath) -> Template:
+        return self._noted(self._compiler.url_template(source), path)
+
     def template_file(self, name: str, path: KeyPath) -> Template:
         file = self.config.plugins.locate(name)
         source = read_text(file)

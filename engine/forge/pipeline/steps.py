@@ -20,6 +20,7 @@ from forge.steps.answers import AnswerSchema
 from forge.steps.asker import ModelAsker
 from forge.steps.context import Context
 from forge.steps.node import Node
+from forge.steps.outside import AppEndpoint, StoredResults
 from forge.steps.prompt import PromptStep, ValueStep
 from forge.templating.compiler import Template
 from forge.templating.values import NeedsSkippedStep, plain
@@ -34,6 +35,10 @@ class CompiledStep(Struct):
     askers: list[tuple[ModelAsker, list[Route]]]
     schema: AnswerSchema | None
     """The schema of its value, where that is one fixed for all rows."""
+    apps: tuple[str, ...] = ()
+    """The endpoints with `api: http` that it calls."""
+    revision: str | None = None
+    """What its results are stored under."""
 
 
 class StepCompiler:
@@ -47,6 +52,8 @@ class StepCompiler:
         self._document = scope.config.document
         self._askers: list[tuple[ModelAsker, list[Route]]] = []
         self._schema: AnswerSchema | None = None
+        self._apps: list[str] = []
+        self._results: StoredResults | None = None
         self._kind = "value" if "value" in given else given.get("uses", "prompt")
         defaults = scope.config.section("defaults") if self._kind != "value" else {}
         if self._kind != "prompt":
@@ -75,7 +82,11 @@ class StepCompiler:
         is_single = self._kind == "prompt" and not any(
             key in keys for key in ("for_each", "samples", "turns")
         )
-        return CompiledStep(node, self._kind, scope.uses, self._askers, self._schema if is_single else None)
+        schema, revision = (
+            self._schema if is_single else None,
+            self._results.revision if self._results else None,
+        )
+        return CompiledStep(node, self._kind, scope.uses, self._askers, schema, tuple(self._apps), revision)
 
     def _refuse_keys_but(self, *allowed: str) -> None:
         for key in self._given.keys() - set(allowed):
@@ -85,6 +96,9 @@ class StepCompiler:
         keys, scope = self._keys, self._scope
         if "with" in keys:
             self._document.report(keys.paths["with"], "it needs 'uses'")
+        if "revision" in keys:
+            hint = "A model's revision goes under 'models'."
+            self._document.report(keys.paths["revision"], "it is for an http or python step", hint)
         if not any(key in keys for key in ("prompt", "prompt_file", "messages", "turns", "images")):
             hint = "Give it a prompt, prompt_file, messages, turns, value or uses."
             self._document.report(self._path, "this step does nothing", hint)
@@ -130,7 +144,8 @@ class StepCompiler:
             with self._document.at(*self._path, "with"), setting_up(f"the step kind '{self._kind}'"):
                 step = PluginStep(factory(self))
         if step is not None:
-            self._refuse_keys_but("uses", "with", *_FLOW_KEYS, *(ASKING_KEYS if self._askers else ()))
+            taken = (*(ASKING_KEYS if self._askers else ()), *(["revision"] if self._results else ()))
+            self._refuse_keys_but("uses", "with", *_FLOW_KEYS, *taken)
         return step
 
     @property
@@ -149,8 +164,12 @@ class StepCompiler:
     def options_as[T](self, kind: type[T]) -> T:
         return checked_options(self.options, kind)
 
-    def template(self, source: str) -> Callable[[Names], str]:
-        return self._scope.template(source, (*self._path, "with"))
+    def template(self, source: str, *, percent_encode: bool = False) -> Callable[[Names], str]:
+        compile = self._scope.url_template if percent_encode else self._scope.template
+        return compile(source, (*self._path, "with"))
+
+    def data(self, given: Any) -> Callable[[Names], Any]:
+        return self._scope.tree(given, (*self._path, "with"))
 
     def expression(self, source: str, *, optional: bool = False) -> Callable[[Names], Any]:
         return self._scope.expression(source, (*self._path, "with"), optional=optional)
@@ -167,6 +186,31 @@ class StepCompiler:
         merged = base.over(keys, (*self._path, "with"), self._scope)
         merged.values = {key: value for key, value in merged.values.items() if value is not None}
         return self._asker(merged, pinned)
+
+    def app(self, endpoint: str) -> AppEndpoint:
+        config = self._scope.config
+        name = str(self._scope.constant(endpoint, (*self._path, "with")))
+        known = [each.id for each in config.settings.apps]
+        if name not in known and not config.is_offline and self._document.is_sound("endpoints"):
+            hint = suggest(name, known, "such endpoints")
+            raise UsageError(Problem(f"'{name}' is not an endpoint with 'api: http'", hint=hint))
+        self._apps.append(name)
+        return AppEndpoint(name)
+
+    def results(self) -> StoredResults:
+        if self._results is None:
+            revision = self._keys.compiled("revision", self._revision, self._scope)
+            self._results = StoredResults(self._kind, revision)
+        return self._results
+
+    def _revision(self, given: str | float, path: KeyPath) -> str:
+        config, written = self._scope.config, self._scope.constant(given, path)
+        text = "" if written is None else str(written)
+        if text not in config.revisions and not config.is_offline:
+            config.revisions[text] = config.environment.expand(text, path, self._document)
+        if not (revision := config.revisions.get(text, text)).strip():
+            raise UsageError(Problem("it is empty", hint="Remove it, and no result is reused."))
+        return revision
 
     def module(self, name: str) -> ModuleType:
         return self._scope.config.plugins.module(name)

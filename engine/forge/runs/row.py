@@ -207,7 +207,10 @@ class RowRun:
 
     @property
     def reused(self) -> int:
-        return sum([reply.reused for record in self._records.values() for reply in record.replies])
+        count = 0
+        for record in self._records.values():
+            count += record.reused_results + sum([reply.reused for reply in record.replies])
+        return count
 
     def output(self) -> Row:
         """The row as it stands; it is pending if the run stopped before its steps were through."""

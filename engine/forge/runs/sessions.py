@@ -30,7 +30,7 @@ _FREE_FAILURES = (ErrorCode.TEMPLATE, ErrorCode.OVERFLOW, ErrorCode.UNSUPPORTED_
 def calls_for(pipeline: Pipeline, host: ModelService | None = None, outer: Budget | None = None) -> CallScope:
     """A file with no endpoints or stages of its own shares its host's. Raises UsageError for a bad budget."""
     config = pipeline.config
-    if host is None or not config.document.data.keys().isdisjoint(("endpoints", "stages")):
+    if host is None or config.endpoints_from is None or "stages" in config.document.data:
         host = ModelService(config.settings, config.stages, config.plugins)
     scope = CallScope(host, config.settings, Budget(pipeline.ceilings, outer) if pipeline.ceilings else outer)
     _check_prices(pipeline, scope)
@@ -139,6 +139,6 @@ def observers_of(plugins: Plugins) -> dict[str, Observer]:
 def _workers(scope: CallScope) -> int:
     """Enough rows under way to fill every slot that the settings allow, with as many again waiting."""
     settings = scope.settings
-    ceilings = [each.max_concurrent or 0 for each in settings.endpoints]
+    ceilings = [each.max_concurrent or 0 for each in (*settings.endpoints, *settings.apps)]
     ceilings += [each.max_concurrent or 0 for each in settings.models.values()]
     return max(_LEAST_WORKERS, 2 * sum(ceilings))

@@ -102,11 +102,12 @@ def _divided(settings: Settings, shard: Shard) -> Settings:
         name: replace(model, max_concurrent=slots(model.max_concurrent))
         for name, model in settings.models.items()
     }
-    return replace(settings, endpoints=tuple(map(endpoint, settings.endpoints)), models=models)
+    endpoints, apps = tuple(map(endpoint, settings.endpoints)), tuple(map(endpoint, settings.apps))
+    return replace(settings, endpoints=endpoints, apps=apps, models=models)
 
 
 def _limits(settings: Settings) -> Iterator[tuple[str, float]]:
-    for endpoint in settings.endpoints:
+    for endpoint in (*settings.endpoints, *settings.apps):
         for name in ("max_concurrent", "rpm", "tpm"):
             if (limit := getattr(endpoint, name)) and endpoint.runtime is None:
                 yield f"endpoints.{endpoint.id}.{name}", limit
@@ -165,6 +166,7 @@ def _asked(pipeline: Pipeline) -> dict[str, Any]:
     asked = {
         f"the revision of {name}": each.revision for name, each in settings.models.items() if each.revision
     }
+    asked |= {f"the revision {text}": filled for text, filled in pipeline.config.revisions.items()}
     if any(route.model is None for step in steps for _, routes in step.askers for route in routes):
         first = min((each for each in settings.endpoints if each.model), key=lambda each: each.priority)
         asked["the model"] = str(first.model)

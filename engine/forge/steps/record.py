@@ -50,6 +50,8 @@ class StepReplies(Struct):
     """Each call, with what the model was told, or None if the tool was not run."""
     logprobs: tuple[float, ...] = ()
     """Of the replies that gave a value."""
+    reused_results: int = 0
+    """Those of a step with a `revision` that came from the store."""
 
     def add(self, other: StepReplies) -> None:
         self.replies += other.replies
@@ -57,6 +59,7 @@ class StepReplies(Struct):
         self.tool_errors += other.tool_errors
         self.tool_uses += other.tool_uses
         self.logprobs += other.logprobs
+        self.reused_results += other.reused_results
 
     def entry(self, *, with_tool_calls: bool = False) -> dict[str, Any]:
         """The step's entry in `_forge.steps`. It does not depend on the order in which replies came."""

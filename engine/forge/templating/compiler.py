@@ -151,9 +151,16 @@ class Compiler:
                 trials.append(Expression(source, body, self, False))
         return trials
 
-    def _template(self, source: str) -> Template:
+    def url_template(self, source: str) -> Template:
+        """What each `{{ }}` gives is percent-encoded, so data cannot choose a route or add a parameter."""
+        return self._template(source, _percent_encoding)
+
+    def _template(self, source: str, rewrite: Callable[[nodes.Template], None] | None = None) -> Template:
         try:
-            return Template(source, self._checked(self.sandbox.parse(source)), self, False)
+            tree = self._checked(self.sandbox.parse(source))
+            if rewrite:
+                rewrite(tree)
+            return Template(source, tree, self, False)
         except (TemplateSyntaxError, RecursionError, SyntaxError, ValueError) as error:
             hint = "To keep braces as text, put them between {% raw %} and {% endraw %}."
             raise _syntax_error("template", error, hint) from None
@@ -224,6 +231,19 @@ class _Nesting(NodeTransformer):
         return node
 
     visit_Getattr = visit_Getitem = visit_Name
+
+
+def _percent_encoding(tree: nodes.Template) -> None:
+    for use in tree.find_all(nodes.Filter):
+        if use.name == "urlencode":
+            raise UsageError(Problem("data in a path is escaped already", hint="Remove '| urlencode'."))
+    for output in tree.find_all(nodes.Output):
+        output.nodes = [
+            part
+            if isinstance(part, nodes.TemplateData)
+            else nodes.Filter(part, "_percent_encoded", [], [], None, None)
+            for part in output.nodes
+        ]
 
 
 def _syntax_error(noun: str, error: Exception, hint: str) -> UsageError:

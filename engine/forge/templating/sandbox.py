@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from functools import reduce, wraps
 from typing import Any
+from urllib.parse import quote
 
 from jinja2 import StrictUndefined, Undefined, nodes, pass_context
 from jinja2.filters import make_attrgetter
@@ -90,6 +91,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
             "_counted": counted,
             "_defined": values.defined,
             "_method": self._method,
+            "_percent_encoded": lambda value: quote(values.as_text(value), safe=""),
             "_truth": values.truth,
             "_strict_truth": values.strict_truth,
         }

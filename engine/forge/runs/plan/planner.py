@@ -138,6 +138,7 @@ class Planner:
                 plan.failures.setdefault(kind, Failures(error.message)).add(self._row)
             raise
         finally:
+            plan.stored += context.record.reused_results
             for reply in context.record.replies:
                 plan.stored += reply.reused
                 if reply.reused and reply.usage:

@@ -13,7 +13,7 @@ from forge.call.caller import CacheMiss, StoredCaller
 from forge.call.routing import Backend, ResolvedRoute, RetryState
 from forge.call.scope import CallScope
 from forge.call.service import ModelService
-from forge.core.calls import AskOptions, Work
+from forge.core.calls import AppRequest, AskOptions, Lineage, Work
 from forge.core.chat import Message, Reply, Request
 from forge.core.errors import CallError, ErrorCode
 from forge.core.servers import ModelInfo, ServerInfo, Target
@@ -69,6 +69,7 @@ class Replay:
         self.job = job
         self.scope = CallScope(ModelService(config.settings, config.stages, config.plugins))
         self._guess = guess
+        self._runs_code = runs_code
         self._follower: Follower | None = None
         self._opened = ExitStack()
         owners = cache(lambda: self._opened.enter_context(closing(job.owners())))
@@ -79,7 +80,8 @@ class Replay:
         for variant in job.pipeline.variants:
             for name, step in variant.steps.items():
                 is_code = step.kind == "python" or (step.kind != "value" and not step.askers)
-                if is_code and not runs_code:
+                # With a revision, what a step stored is read and its work is not done.
+                if (step.apps or (is_code and not runs_code)) and step.revision is None:
                     step.node.action, self.left_out[name] = _leave_out, step.kind
 
     async def run(self, follower: Follower | None = None, only_row: int | None = None) -> None:
@@ -101,7 +103,11 @@ class Replay:
         return await (self._follower or self.caller).ask(request, route, how)
 
     async def stored(self, work: Work, make: Callable[[], Awaitable[Message]], how: AskOptions) -> Message:
-        return await self.caller.stored(work, _not_stored, how)
+        is_made = work.is_step_result and self._runs_code
+        return await self.caller.stored(work, make if is_made else _not_stored, how)
+
+    async def call_app(self, request: AppRequest, lineage: Lineage, emit: object = None) -> Any:
+        raise unknown("no result is stored, and only a run calls an app")
 
     def resolve(self, route: Route) -> ResolvedRoute:
         return self.scope.resolve(route)
@@ -116,11 +122,11 @@ class Replay:
 
 
 async def _not_stored() -> Message:
-    raise unknown("a tool's result is not stored")
+    raise unknown("no result of the tool or step is stored")
 
 
 async def _leave_out(context: Context) -> Any:
-    raise unknown("it is run only with --run-code")
+    raise unknown("its results are not stored")
 
 
 class TokenCounter:

@@ -142,7 +142,9 @@ async def replies_in_use(job: Job, store: Store, *, runs_code: bool) -> set[int]
         hidden |= {name for name, step in steps.items() if not hidden.isdisjoint(step.node.needs)}
     if unknown := [name for name in steps if name in hidden and steps[name].askers]:
         message = f"cannot tell which replies {unknown[0]} uses without running {', '.join(replay.left_out)}"
-        raise UsageError(Problem(message, hint="Add --run-code, or prune by age alone."))
+        calls_app = any(steps[name].apps for name in replay.left_out)
+        remedy = "Give each http step a revision" if calls_app else "Add --run-code"
+        raise UsageError(Problem(message, hint=f"{remedy}, or prune by age alone."))
     await replay.run()
     return used
 

@@ -99,7 +99,12 @@ def _figures(planner: Planner, plans: dict[str, StepPlan]) -> Iterator[str]:
 def _caveats(planner: Planner, plans: dict[str, StepPlan]) -> Iterator[str]:
     steps = planner.job.pipeline.variants[0].steps
     for name, plan in plans.items():
-        if name in planner.replay.left_out:
+        if steps[name].revision is not None:
+            missing = counted(planner.cut_short.get(name, 0), "row")
+            yield f"{name}: {counted(plan.stored, 'result')} stored; a run would do the work for {missing}."
+        elif steps[name].apps:
+            yield f"{name}: it has no revision, so a run calls the app for every row. A plan calls no app."
+        elif name in planner.replay.left_out:
             yield f"{name}: a {planner.replay.left_out[name]} step is run only with --run-code."
         elif name in planner.cut_short and steps[name].askers:
             rows = counted(planner.cut_short[name], "row")

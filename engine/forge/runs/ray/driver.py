@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from ray.exceptions import RayError, RayTaskError
 
 from forge.core import limits
-from forge.core.calls import AskOptions, Work
+from forge.core.calls import AppRequest, AskOptions, Lineage, Work
 from forge.core.chat import Image, Message, Reply, Request
 from forge.core.errors import CallError, ErrorCode, SetupError
 from forge.core.formats import Row
@@ -234,6 +234,9 @@ class DriverService:
     async def on_ask(self, sender: str, request: Request, route: Route, how: AskOptions) -> Reply:
         return await self._session.caller.ask(request, route, how)
 
+    async def on_call_app(self, sender: str, request: AppRequest, lineage: Lineage) -> Any:
+        return await self._session.caller.call_app(request, lineage)
+
     async def on_read_image(self, sender: str, name: object) -> Image:
         return await self._session.control.read_image(name, self._folder)
 
@@ -245,6 +248,8 @@ class DriverService:
         async def offered() -> Message:
             if result is None:
                 raise _NotStored
+            if work.is_step_result:
+                return result  # It is the step's value, which no model is told of here.
             return replace(result, content=self._session.control.scrub(result.content))
 
         with suppress(_NotStored):

@@ -15,7 +15,7 @@ import ray
 from msgspec import Struct
 from msgspec.structs import replace
 
-from forge.core.calls import AskOptions, Work
+from forge.core.calls import AppRequest, AskOptions, Lineage, Work
 from forge.core.chat import Image, Message, Reply, Request
 from forge.core.errors import CallError, ForgeError, SetupError
 from forge.core.events import RunEvent
@@ -138,6 +138,7 @@ class WorkerSetup(Struct, frozen=True):
     folder: Path
     files: dict[str, tuple[Path, bytes]]
     """By the name that the pipeline gives. Like `folder`, each path starts below the driver's root."""
+    revisions: dict[str, str]
 
     @classmethod
     def of(cls, job: Job) -> Self:
@@ -159,7 +160,7 @@ class WorkerSetup(Struct, frozen=True):
         except OSError as error:
             raise SetupError(f"cannot send {error.filename} to the workers: {error.strerror}") from None
         folder = _rootless(config.folder)
-        return cls(data, Settings(endpoints), job.binding, needs, folder, files)
+        return cls(data, Settings(endpoints), job.binding, needs, folder, files, config.revisions)
 
     def unpack(self, root: Path) -> list[Graph]:
         """The files keep their places relative to each other, below `root`."""
@@ -172,6 +173,7 @@ class WorkerSetup(Struct, frozen=True):
         plugins = Plugins(self.data.get("plugins", ()), folder, files)
         document = Document("on a Ray worker", self.data, {})
         config = Config(None, folder, document, Environment(root), plugins, self.settings, None)
+        config.is_offline, config.revisions = True, self.revisions
         pipeline = compile_pipeline(config, {})
         document.raise_problems()
         for (index, name), needs in self.needs.items():
@@ -222,6 +224,9 @@ class RemoteCaller:
         async with self._locks.setdefault(digest((work, work.is_shared or how.lineage.path)), asyncio.Lock()):
             result: Message | None = await self.call("stored", work, None, how)
             return result or await self.call("stored", work, await make(), how)
+
+    async def call_app(self, request: AppRequest, lineage: Lineage) -> Any:
+        return await self.call("call_app", request, lineage)
 
     def scrub(self, text: str) -> str:
         return text  # The driver does, as only it knows the keys.
