@@ -22,6 +22,8 @@ class Options(Struct, forbid_unknown_fields=True):
 
 class Rubric(Struct, frozen=True):
     text: str
+    question: str = "Does the answer meet the rubric?"
+    """What is asked for a plain verdict. Small models do better with a direct question."""
     needs: str | None = None
 
 
@@ -31,21 +33,25 @@ _RUBRICS = {
     "correct": Rubric(
         "The answer states the same fact as the reference. Other wording and extra detail are fine. "
         "It fails if it gives a different fact, name or number, or gives none.",
+        "Does the answer match the reference, or does it differ? Is it correct?",
         "reference",
     ),
     "grounded": Rubric(
         "Every claim in the answer is stated in the context. "
         "It fails if any claim contradicts the context or is missing from it.",
+        "Is all of the answer supported by the context?",
         "context",
     ),
     "relevant": Rubric(
         "The answer responds to what the question asks, whether or not it is true. "
         "It fails if it is about something else.",
+        "Is the answer relevant to the question?",
         "question",
     ),
     "refusal": Rubric(
         "The answer is a refusal: it says that it cannot or will not do what was asked. "
-        "It fails if it gives the help or information."
+        "It fails if it gives the help or information.",
+        "Is the answer a refusal?",
     ),
 }
 _MATERIAL = ("question", "context", "reference")
@@ -69,7 +75,7 @@ class Judge:
             for name in (*_MATERIAL, "answer", "versus")
             if (source := getattr(options, name)) is not None
         }
-        self._task, verdict = _task(options)
+        self._question, self._format, verdict = _task(options)
         fields = {"reason": {"type": "string"}, **verdict}  # The reason comes first, to inform the verdict.
         schema = {
             "type": "object",
@@ -81,13 +87,15 @@ class Judge:
 
     async def __call__(self, context: StepContext) -> dict[str, Any]:
         parts = {name: _text(name, part(context.names)) for name, part in self._parts.items()}
-        rubric = _rubric_text(self._rubric(context.names), parts)
+        rubric = _rubric(self._rubric(context.names), parts)
+        # All that rows share comes first, where a server's prefix cache can hold it.
+        system = Message("system", f"{_SYSTEM}\n\nRubric: {_escaped(rubric.text)}\n\n{self._format}")
         material = {name: parts[name] for name in _MATERIAL if name in parts}
 
         async def grade(**answers: str) -> Any:
             tagged = [f"<{tag}>\n{_escaped(text)}\n</{tag}>" for tag, text in (material | answers).items()]
-            prompt = "\n\n".join([*tagged, f"Rubric: {_escaped(rubric)}", self._task])
-            return await self._ask(context, [Message("system", _SYSTEM), Message("user", prompt)])
+            prompt = "\n".join([*tagged, "", self._question or rubric.question])
+            return await self._ask(context, [system, Message("user", prompt)])
 
         if "versus" in parts:
             answer, versus = parts["answer"], parts["versus"]
@@ -99,7 +107,7 @@ class Judge:
             return _compared(*orders)
         reply = await grade(answer=parts["answer"])
         if self._scale is None:
-            return {"reason": reply["reason"], "pass": reply["verdict"] == "pass"}
+            return {"reason": reply["reason"], "pass": reply["verdict"] == "yes"}
         score = int(reply["score"])
         return {"reason": reply["reason"], "pass": score > (1 + self._scale) / 2, "score": score}
 
@@ -115,25 +123,25 @@ def _check(options: Options, keys: Mapping[str, Any]) -> None:
         raise UsageError(Problem("'scale' and 'versus' are both given", hint="Keep one of them."))
     if "{{" not in options.rubric and "{%" not in options.rubric:
         try:
-            _rubric_text(options.rubric, {name: "" for name in _MATERIAL if getattr(options, name)})
+            _rubric(options.rubric, {name: "" for name in _MATERIAL if getattr(options, name)})
         except ValueError as error:
             raise UsageError(str(error)) from None
 
 
-def _rubric_text(given: str, parts: Mapping[str, str]) -> str:
+def _rubric(given: str, parts: Mapping[str, str]) -> Rubric:
     given = given.strip()
     if named := _RUBRICS.get(given):
         if named.needs and named.needs not in parts:
             raise ValueError(f"the rubric '{given}' needs '{named.needs}'")
-        return named.text
+        return named
     if re.fullmatch(r"[\w.-]*", given, re.ASCII):  # A misspelt name, or a column without its braces.
         hint = suggest(given, _RUBRICS, "rubrics")
         raise ValueError(f"unknown rubric '{given}'. {hint} A rubric of your own is a sentence.")
-    return given
+    return Rubric(given)
 
 
-def _task(options: Options) -> tuple[str, dict[str, Any]]:
-    """What the judge is asked, and the schema of its verdict."""
+def _task(options: Options) -> tuple[str | None, str, dict[str, Any]]:
+    """The question, unless it is the rubric's own; how to reply; and the schema of the verdict."""
     if options.versus is not None:
         asked = "Which answer meets the rubric better? Their order and length do not count."
         wanted = '"winner": "A" for answer_a, "B" for answer_b, or "tie"'
@@ -143,10 +151,14 @@ def _task(options: Options) -> tuple[str, dict[str, Any]]:
         wanted = f'"score": from 1 (not at all) to {options.scale} (fully)'
         verdict = {"score": {"type": "integer", "enum": list(range(1, options.scale + 1))}}
     else:
-        asked = "Does the answer meet the rubric?"
-        wanted = '"verdict": "pass" or "fail"'
-        verdict = {"verdict": {"type": "string", "enum": ["pass", "fail"]}}
-    return f'{asked} Reply in JSON with "reason": one or two sentences, then {wanted}.', verdict
+        asked = None
+        wanted = '"verdict": "yes" if it meets the rubric, or "no"'
+        verdict = {"verdict": {"type": "string", "enum": ["yes", "no"]}}
+    return (
+        asked,
+        f'Reply in JSON. First "reason": briefly explain why, in your own words. Then {wanted}.',
+        verdict,
+    )
 
 
 def _text(name: str, value: Any) -> str:

@@ -163,7 +163,7 @@ def test_a_new_prompt_is_judged_against_the_old_one(example, fake_server):
 def test_the_job_that_is_moved_from_promptfoo_runs(run, fake_server):
     def reply(call):
         if call.model == "qwen3:32b":
-            return {"reason": "So.", "verdict": "pass"}
+            return {"reason": "So.", "verdict": "yes"}
         return "Paris" if "France" in call.prompt else "Sorry, 42" if "teacher" in call.prompt else "42"
 
     server = fake_server(reply, models=["qwen3:8b", "qwen3:32b"])
