@@ -27,5 +27,6 @@ steps:
       answer: new
       versus: old
 
-checks:
-  no_worse: {that: grade.winner != 'versus', min_rate: 0.75}
+scores:
+  new_wins: grade.score
+  ties: grade.winner == 'tie'  # Many ties can mean that the judge goes by position alone.

@@ -157,7 +157,8 @@ def test_a_new_prompt_is_judged_against_the_old_one(example, fake_server):
     assert example("pairwise", server, "--var", "judge=fake").exit_code == 0
     assert [row["grade"]["winner"] for row in lines("out/pairwise.jsonl")] == ["answer"] * 4
     liked = "Short"
-    assert example("pairwise", server, "--var", "judge=fake", "--fresh").exit_code == 1
+    assert example("pairwise", server, "--var", "judge=fake", "--fresh").exit_code == 0
+    assert [row["_forge"]["scores"]["new_wins"] for row in lines("out/pairwise.jsonl")] == [0] * 4
 
 
 def test_the_job_that_is_moved_from_promptfoo_runs(run, fake_server):
