@@ -53,6 +53,9 @@ class ReplySource(Protocol):
     async def fetch(self, request: Request, route: ResolvedRoute, miss: CacheMiss) -> Reply:
         """A raw reply. If it was paid for, `miss.keep` has it before anything else does."""
 
+    async def listed_window(self, route: ResolvedRoute) -> int | None:
+        """What the first server that can be reached says of its model's window. Raises CallError."""
+
     def rejected(self, model: str, fault: CallError) -> None:
         """A reply that it gave is no answer."""
 
@@ -94,6 +97,18 @@ class StoredCaller:
             if how.may_fail:
                 raise FailedEarlier(fault.code, fault.message)
             fresh = True
+
+    async def window(self, route: Route, how: AskOptions) -> int | None:
+        resolved = self._source.resolve(route)
+
+        async def listed() -> Message:
+            return Message("tool", str(await self._source.listed_window(resolved) or 0))
+
+        if declared := resolved.declared_window():
+            return declared
+        model = resolved.first_model
+        work = Work(("window", model), resolved.revisions.get(model), is_shared=True)
+        return int((await self.stored(work, listed, how)).content) or None
 
     async def stored(self, work: Work, make: Callable[[], Awaitable[Message]], how: AskOptions) -> Message:
         def key(whose: object) -> bytes:

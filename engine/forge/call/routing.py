@@ -90,6 +90,13 @@ class ResolvedRoute:
             backend for pools in (self.pools, *self.overflow.values()) for pool in pools for backend in pool
         ]
 
+    def declared_window(self) -> int | None:
+        """That of the model that is asked first, if the pipeline gives it."""
+        first = next((each for pool in self.pools for each in pool if each.is_declared), None)
+        runtime = first.endpoint.runtime if first and first.model == self.first_model else None
+        given = self.settings.model(self.first_model).context_window, runtime.ctx_size if runtime else None
+        return min(filter(None, given), default=None)
+
     def by_preference(self) -> list[Backend]:
         """The chain in order, but with those that are failing last."""
         chain = (backend for pool in self.pools for backend in pool)

@@ -13,7 +13,7 @@ from forge.call.apps import AppCall
 from forge.call.attempts import AttemptLoop
 from forge.call.budget import Budget, UsageTotals
 from forge.call.caller import CacheMiss
-from forge.call.routing import ResolvedRoute
+from forge.call.routing import ResolvedRoute, RetryState
 from forge.call.service import ModelService
 from forge.call.transport import Batches, Call
 from forge.core.calls import AppRequest, Lineage, Listener
@@ -88,6 +88,27 @@ class CallScope:
             raise CallError(ErrorCode.ABORTED, "the run stopped first")
         if self.given_up and lineage and (cause := self.given_up.get((lineage.step, lineage.combination))):
             raise copy(cause)
+
+    async def listed_window(self, route: ResolvedRoute) -> int | None:
+        """Waits out an outage, as the call that needs the window would."""
+        retries = RetryState(route)
+        while True:
+            if not (backends := retries.choose()):
+                await retries.wait(route.settings.max_outage)
+                continue
+            backend, breaker = backends[0], backends[0].breaker
+            is_probe, breaker.probe_is_due = breaker.probe_is_due, False
+            try:
+                info = backend.target(*await self.service.servers.reach(backend.endpoint)).info
+                return (info.window or info.max_window) if info else None
+            except CallError as error:
+                pause = retries.failed(
+                    backend, error, self.service.stages.fallback.decide(error), probe=is_probe
+                )
+            finally:
+                if is_probe:
+                    breaker.end_probe()
+            await asyncio.sleep(pause)
 
     def rejected(self, model: str, fault: CallError) -> None:
         self.service.stages.metrics.refused(model, fault)

@@ -94,6 +94,9 @@ class Caller(Protocol):
     async def ask(self, request: Request, route: Route, how: AskOptions) -> Reply:
         """A whole, verified answer. Raises CallError."""
 
+    async def window(self, route: Route, how: AskOptions) -> int | None:
+        """The window of the model that is asked first, if it is known. What a server says is kept."""
+
     async def stored(self, work: Work, make: Callable[[], Awaitable[Message]], how: AskOptions) -> Message:
         """The result kept for `work`, or else what `make` gives. An error is kept only for this run."""
 

@@ -11,6 +11,7 @@ from forge.pipeline.model import Pipeline
 from forge.pipeline.scope import Use
 from forge.pipeline.steps import CompiledStep
 from forge.steps.record import FIELDS
+from forge.steps.reduce import ITEMS
 
 ROW = "row"
 
@@ -82,6 +83,7 @@ class Binder:
         columns = self._columns or ()
         other = "in vars, files or matrix" if name in self._constants else None
         other = "for_each's item" if name == "item" and name in use.locals else other
+        other = "reduce's part of the list" if name == ITEMS and name in use.locals else other
         if name == ROW and not other:
             other, self._binding.uses_row = "the whole row", True
         if other and name in columns:

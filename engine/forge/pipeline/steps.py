@@ -22,6 +22,7 @@ from forge.steps.context import Context
 from forge.steps.node import Node
 from forge.steps.outside import AppEndpoint, StoredResults
 from forge.steps.prompt import PromptStep, ValueStep
+from forge.steps.reduce import ITEMS, ReduceStep
 from forge.templating.compiler import Template
 from forge.templating.values import NeedsSkippedStep, plain
 
@@ -69,7 +70,7 @@ class StepCompiler:
             expression = keys.compiled("value", scope.expression, scope)
             action: Any = expression and ValueStep(expression)
         else:
-            action = self._prompt_step() if "uses" not in keys else self._plugin_step()
+            action = self._asking_step() if "uses" not in keys else self._plugin_step()
         if "min_ok" in self._given and "for_each" not in keys and "samples" not in keys:
             self._document.report(keys.paths["min_ok"], "it needs for_each or samples")
         when = keys.compiled("when", scope.condition, scope)
@@ -91,6 +92,27 @@ class StepCompiler:
     def _refuse_keys_but(self, *allowed: str) -> None:
         for key in self._given.keys() - set(allowed):
             self._document.report((*self._path, key), f"a {self._kind} step does not take this key")
+
+    def _asking_step(self) -> PromptStep | ReduceStep | None:
+        keys, scope, report = self._keys, self._scope, self._document.report
+        if "reduce" not in keys:
+            if "batch_size" in keys:
+                report(keys.paths["batch_size"], "it needs 'reduce'")
+            return self._prompt_step()
+        items = keys.compiled("reduce", scope.expression, scope)
+        outer, before = scope.locals, len(scope.uses)
+        scope.locals |= {ITEMS}
+        step = self._prompt_step()
+        scope.locals = outer
+        is_shown = any(ITEMS in use.compiled.own_names for use in scope.uses[before:] if use.shapes_request)
+        if "turns" in keys:
+            report(keys.paths["turns"], "it cannot go with 'reduce'")
+        elif not is_shown and self._document.is_sound(*self._path):
+            report(
+                keys.paths["reduce"], f"the prompt does not use '{ITEMS}'", f"Add {{{{ {ITEMS} }}}} to it."
+            )
+        batch_size = keys.count("batch_size", scope, least=2)
+        return ReduceStep(items, step, batch_size) if items else None
 
     def _prompt_step(self) -> PromptStep:
         keys, scope = self._keys, self._scope

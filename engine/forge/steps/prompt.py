@@ -28,10 +28,8 @@ class PromptStep(Struct):
 
     async def __call__(self, context: Context) -> Any:
         names = context.names
-        messages = self._opening(names)
+        messages = self.rendered(names)
         if self.turns is None:
-            if self.prompt is not None:
-                messages.append(Message("user", self.prompt(names)))
             images = await self._images(context) if self.images else ()
             return (await self.asker.converse(context, _checked(messages, images)))[0]
         values: list[Any] = []
@@ -42,6 +40,11 @@ class PromptStep(Struct):
             values.append(value)
             messages.append(Message("assistant", reply.untrimmed or reply.text))
         return values
+
+    def rendered(self, names: Names) -> list[Message]:
+        """The messages, without `turns` or images."""
+        messages = self._opening(names)
+        return messages if self.prompt is None else [*messages, Message("user", self.prompt(names))]
 
     def _opening(self, names: Names) -> list[Message]:
         system = self.system(names) if self.system else ""

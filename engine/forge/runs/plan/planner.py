@@ -17,7 +17,7 @@ from forge.core.errors import CallError, ErrorCode
 from forge.core.settings import Price, Route
 from forge.core.steps import Names
 from forge.runs.job import Job
-from forge.runs.plan.replay import Replay, Targets, TokenCounter, Unknown
+from forge.runs.plan.replay import Replay, TokenCounter, Unknown
 from forge.runs.row import RowRun, WorkItem
 from forge.steps.answers import AnswerSchema
 from forge.steps.context import Context
@@ -86,7 +86,7 @@ class Planner:
         self.job = job
         self.replay = Replay(job, store, runs_code=runs_code, guess=self._guess)
         service = self.replay.scope.service
-        self.targets = Targets(service)
+        self.targets = self.replay.targets
         self._batch = batch
         self.steps: dict[str, StepPlan] = defaultdict(lambda: StepPlan(TokenCounter(service)))
         self.cut_short: dict[str, int] = defaultdict(int)

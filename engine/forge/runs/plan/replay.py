@@ -68,6 +68,7 @@ class Replay:
         config = job.pipeline.config
         self.job = job
         self.scope = CallScope(ModelService(config.settings, config.stages, config.plugins))
+        self.targets = Targets(self.scope.service)
         self._guess = guess
         self._runs_code = runs_code
         self._follower: Follower | None = None
@@ -101,6 +102,17 @@ class Replay:
 
     async def ask(self, request: Request, route: Route, how: AskOptions) -> Reply:
         return await (self._follower or self.caller).ask(request, route, how)
+
+    async def window(self, route: Route, how: AskOptions) -> int | None:
+        try:
+            return await self.caller.window(route, how)
+        except Unknown:
+            if self._guess is None:
+                raise
+        return await self.targets.window(self.resolve(route))
+
+    async def listed_window(self, route: ResolvedRoute) -> int | None:
+        raise unknown("the model's window is not stored")
 
     async def stored(self, work: Work, make: Callable[[], Awaitable[Message]], how: AskOptions) -> Message:
         is_made = work.is_step_result and self._runs_code
@@ -177,6 +189,19 @@ class Targets:
                 retries.failed(backend, refusal, self._stages.fallback.decide(refusal))
         ending = retries.exhausted()
         raise CallError(ending.code, ending.message)
+
+    async def window(self, route: ResolvedRoute) -> int | None:
+        """What a run would learn of the first model's window."""
+        for backend in route.by_preference():
+            with suppress(CallError):
+                info = (await self.target(backend)).info
+                if backend.endpoint.runtime is not None:
+                    from forge.runtime.launch import DEFAULT_WINDOW
+
+                    return DEFAULT_WINDOW
+                if backend.endpoint.id not in self.unreached:
+                    return (info.window or info.max_window) if info else None
+        raise unknown("no server can say what the model's window is")
 
     async def target(self, backend: Backend) -> Target:
         endpoint = backend.endpoint

@@ -16,7 +16,7 @@ from forge.core.settings import Endpoint, ModelSettings, Route
 from forge.core.text import counted
 from forge.results.text import label
 from forge.runs.job import Job
-from forge.runs.plan.replay import Replay, Targets, Unknown, unknown
+from forge.runs.plan.replay import Replay, Unknown, unknown
 from forge.runs.plan.text import message_lines, request_lines, table
 from forge.runs.row import RowRun, WorkItem
 from forge.steps.context import Context
@@ -36,7 +36,7 @@ class Transcript:
         """For each step, the conversations shown so far."""
         self._used: list[StoredReply] = []
         self.replay = Replay(job, store, runs_code=runs_code, on_use=self._used.append)
-        self._targets = Targets(self.replay.scope.service)
+        self._targets = self.replay.targets
         self._one_call_at_a_time = asyncio.Lock()
 
     async def run_row(self, item: WorkItem, run: RowRun) -> None:

@@ -237,6 +237,9 @@ class DriverService:
     async def on_call_app(self, sender: str, request: AppRequest, lineage: Lineage) -> Any:
         return await self._session.caller.call_app(request, lineage)
 
+    async def on_window(self, sender: str, route: Route, how: AskOptions) -> int | None:
+        return await self._session.caller.window(route, how)
+
     async def on_read_image(self, sender: str, name: object) -> Image:
         return await self._session.control.read_image(name, self._folder)
 

@@ -218,6 +218,10 @@ class RemoteCaller:
         reply: Reply = await self.call("ask", request, route, replace(how, listener=None))
         return reply
 
+    async def window(self, route: Route, how: AskOptions) -> int | None:
+        window: int | None = await self.call("window", route, how)
+        return window
+
     async def stored(self, work: Work, make: Callable[[], Awaitable[Message]], how: AskOptions) -> Message:
         """No lock is held across workers, which may die with it. The first result kept is everyone's."""
         how = replace(how, listener=None)
