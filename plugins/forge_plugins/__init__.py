@@ -59,7 +59,11 @@ def forge_metrics() -> Offers:
 @hookimpl
 def forge_steps() -> Offers:
     return _offer(
-        python="python_step:PythonStep", http="http_step:HttpStep", agent="agent:agent", judge="judge:Judge"
+        python="python_step:PythonStep",
+        http="http_step:HttpStep",
+        agent="agent:agent",
+        judge="judge:Judge",
+        retrieve="retrieve:Retrieve",
     )
 
 

@@ -1,15 +1,18 @@
 """The Protocols of step kinds: what `uses` names."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Protocol
 
 from forge.core.chat import Message
 from forge.core.events import StreamEvent
+from forge.core.formats import Row
 
 Names = Mapping[str, Any]
 """What templates and expressions can see for one row."""
+type Prepare[T] = Callable[[Iterator[tuple[Row, Any]]], T]
+"""Makes something, such as an index, of a table's rows, each of which comes with a value."""
 
 
 class StepContext(Protocol):
@@ -134,6 +137,14 @@ class StepSetup(Protocol):
 
     def reranker(self, *, model: str) -> Reranker:
         """`model` may be a template over `vars` and `matrix`, as a step's may."""
+
+    def table[T](self, source: str | Mapping[str, Any], value: str, prepare: Prepare[T]) -> Callable[[], T]:
+        """Reads `source` as `input` is read, and has `prepare` go through it once, before any call.
+
+        `value` is an expression over each row. The result gives what `prepare` made, once rows run. Steps
+        with equal arguments share it. `prepare` may block, and raises UsageError to refuse. `forge plan`
+        runs a step that has a table.
+        """
 
     def app(self, endpoint: str) -> App:
         """By its id, which may use vars and matrix values."""

@@ -15,6 +15,7 @@ from forge.pipeline.document import Document, check_shape, parse_file
 from forge.pipeline.endpoints import endpoint_from, is_app, model_from, registry_endpoints, secrets_of
 from forge.pipeline.environment import Environment
 from forge.pipeline.include import File, merge_includes
+from forge.pipeline.tables import Table
 from forge.plugins import Plugins, setting_up
 
 BUILTIN_PRESETS: dict[str, dict[str, Any]] = {
@@ -45,6 +46,8 @@ class Config(Struct):
     """Each step's `revision` as it is written, and with its variables filled in."""
     included: list[Path] = []
     """The files that it includes, at any depth, and the `.env` that may be beside each."""
+    tables: dict[bytes, Table] = {}
+    """Those that its steps read, by key."""
 
     def section(self, key: str) -> dict[str, Any]:
         """The entries of a top-level mapping whose shape is right."""

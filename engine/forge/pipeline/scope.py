@@ -7,10 +7,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from forge.core.errors import Problem, UsageError, suggest
-from forge.core.steps import Names
+from forge.core.steps import Names, Prepare
 from forge.core.yaml12 import KeyPath
 from forge.pipeline.config import Config
 from forge.pipeline.document import read_text
+from forge.pipeline.tables import Table, View, named_in
 from forge.templating.compiler import Compiled, Compiler, Expression, Template, is_template, sole_expression
 
 
@@ -97,6 +98,20 @@ class Scope:
         if isinstance(given, str) and "{{" in given:
             return self.value(given, path)
         return lambda names: given
+
+    def table[T](
+        self, source: str | Mapping[str, Any], value: str, prepare: Prepare[T], path: KeyPath
+    ) -> Callable[[], T]:
+        """`value` sees the table's columns, so it is not noted among the uses."""
+        keys = {"path": source} if isinstance(source, str) else dict(source)
+        keys["path"] = self.constant(keys.get("path"), path)
+        if not isinstance(keys["path"], str) or keys["path"] in ("", "-"):
+            raise UsageError("it needs the path of a file, or a glob")
+        constants = self._compiler.sandbox.functions | named_in(value, self.constants)
+        wanted = View(self._compiler.expression(value), prepare, constants, self.config.document, path)
+        table = Table(keys, self.constants)
+        view = self.config.tables.setdefault(table.key, table).view(wanted)
+        return lambda: view.prepared
 
     def names_since(self, count: int) -> set[str]:
         """Those in all but the first `count` uses."""

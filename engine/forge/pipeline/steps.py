@@ -10,7 +10,7 @@ from msgspec import Struct
 from forge.core import limits
 from forge.core.errors import CallError, ErrorCode, Problem, SetupError, UsageError, suggest
 from forge.core.settings import Route
-from forge.core.steps import Names, Step
+from forge.core.steps import Names, Prepare, Step
 from forge.core.values import checked_options
 from forge.core.yaml12 import KeyPath
 from forge.pipeline.asking import ASKING_KEYS, AskerBuilder, Keys
@@ -40,6 +40,7 @@ class CompiledStep(Struct):
     """The endpoints with `api: http` that it calls."""
     revision: str | None = None
     """What its results are stored under."""
+    has_table: bool = False
 
 
 class StepCompiler:
@@ -53,6 +54,7 @@ class StepCompiler:
         self._document = scope.config.document
         self._askers: list[tuple[ModelAsker, list[Route]]] = []
         self._schema: AnswerSchema | None = None
+        self._has_table = False
         self._apps: list[str] = []
         self._results: StoredResults | None = None
         self._kind = "value" if "value" in given else given.get("uses", "prompt")
@@ -87,7 +89,16 @@ class StepCompiler:
             self._schema if is_single else None,
             self._results.revision if self._results else None,
         )
-        return CompiledStep(node, self._kind, scope.uses, self._askers, schema, tuple(self._apps), revision)
+        return CompiledStep(
+            node,
+            self._kind,
+            scope.uses,
+            self._askers,
+            schema,
+            tuple(self._apps),
+            revision,
+            has_table=self._has_table,
+        )
 
     def _refuse_keys_but(self, *allowed: str) -> None:
         for key in self._given.keys() - set(allowed):
@@ -208,6 +219,10 @@ class StepCompiler:
         merged = base.over(keys, (*self._path, "with"), self._scope)
         merged.values = {key: value for key, value in merged.values.items() if value is not None}
         return self._asker(merged, pinned)
+
+    def table[T](self, source: str | Mapping[str, Any], value: str, prepare: Prepare[T]) -> Callable[[], T]:
+        self._has_table = True
+        return self._scope.table(source, value, prepare, (*self._path, "with"))
 
     def app(self, endpoint: str) -> AppEndpoint:
         config = self._scope.config

@@ -24,6 +24,7 @@ from forge.runs.inputs import CheckedInput, check_input
 from forge.runs.row import Graph, WorkItem, graphs_of
 from forge.runs.sample import Sample
 from forge.runs.shards import Shard, Share, take_share
+from forge.runs.tables import read_tables
 from forge.runs.trials import try_filters
 from forge.store.scratch import Occurrences, scratch_db, scratch_folder
 
@@ -191,6 +192,7 @@ def open_job(options: JobOptions) -> Iterator[Job]:
                         f"cannot copy the input to {folder}: {error}. TMPDIR moves it."
                     ) from None
         binding = Binder(pipeline, checked_input.columns if checked_input else None).bind()
+        read_tables(config, folder)
         document.raise_problems()
         assert checked_input is not None
         try_filters(pipeline, binding, checked_input)

@@ -235,6 +235,7 @@ def _files_read(job: Job, registry: Path | None) -> Iterator[Path]:
     config = job.pipeline.config
     yield from config.plugins.files.values()
     yield from config.included
+    yield from (file for table in config.tables.values() for file in table.files)
     yield from filter(
         None, (config.path, config.folder / ".env", registry_file(registry, config.environment))
     )

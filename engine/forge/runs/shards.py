@@ -155,6 +155,7 @@ def origin_of(job: Job) -> Origin:
         [check.name for check in pipeline.checks] + [score.name for score in pipeline.scores],
         [use.compiled.source for use in pipeline.uses],
         sorted(path.read_bytes().replace(b"\r\n", b"\n") for path in config.plugins.files.values()),
+        *(_sha256(table.rows) for table in config.tables.values()),
     )
     rows = job.checked_input.key, _sha256(job.checked_input.rows)
     return Origin(*(digest(each).hex() for each in (recipe, sorted(pipeline.constants.items()), rows)))

@@ -80,7 +80,9 @@ class Replay:
         """The kind of each step that is not run, because it is code that could do anything."""
         for variant in job.pipeline.variants:
             for name, step in variant.steps.items():
-                is_code = step.kind == "python" or (step.kind != "value" and not step.askers)
+                is_code = step.kind == "python" or (
+                    step.kind != "value" and not step.askers and not step.has_table
+                )
                 # With a revision, what a step stored is read and its work is not done.
                 if (step.apps or (is_code and not runs_code)) and step.revision is None:
                     step.node.action, self.left_out[name] = _leave_out, step.kind

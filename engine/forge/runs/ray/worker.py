@@ -19,7 +19,7 @@ from forge.core.calls import AppRequest, AskOptions, Lineage, Work
 from forge.core.chat import Image, Message, Reply, Request
 from forge.core.errors import CallError, ForgeError, SetupError
 from forge.core.events import RunEvent
-from forge.core.formats import Row
+from forge.core.formats import Row, RowFile
 from forge.core.settings import Endpoint, Route, Settings
 from forge.core.values import digest
 from forge.pipeline.config import Config
@@ -139,6 +139,8 @@ class WorkerSetup(Struct, frozen=True):
     files: dict[str, tuple[Path, bytes]]
     """By the name that the pipeline gives. Like `folder`, each path starts below the driver's root."""
     revisions: dict[str, str]
+    tables: dict[bytes, tuple[bytes, list[str]]]
+    """The rows of each, as JSONL, and its columns."""
 
     @classmethod
     def of(cls, job: Job) -> Self:
@@ -160,7 +162,8 @@ class WorkerSetup(Struct, frozen=True):
         except OSError as error:
             raise SetupError(f"cannot send {error.filename} to the workers: {error.strerror}") from None
         folder = _rootless(config.folder)
-        return cls(data, Settings(endpoints), job.binding, needs, folder, files, config.revisions)
+        tables = {key: (each.rows.path.read_bytes(), each.columns) for key, each in config.tables.items()}
+        return cls(data, Settings(endpoints), job.binding, needs, folder, files, config.revisions, tables)
 
     def unpack(self, root: Path) -> list[Graph]:
         """The files keep their places relative to each other, below `root`."""
@@ -175,6 +178,10 @@ class WorkerSetup(Struct, frozen=True):
         config = Config(None, folder, document, Environment(root), plugins, self.settings, None)
         config.is_offline, config.revisions = True, self.revisions
         pipeline = compile_pipeline(config, {})
+        for key, table in config.tables.items():
+            lines, columns = self.tables[key]
+            (copy := root / f"table-{key.hex()}.jsonl").write_bytes(lines)
+            table.fill(RowFile(copy), columns)
         document.raise_problems()
         for (index, name), needs in self.needs.items():
             pipeline.variants[index].steps[name].node.needs = needs
