@@ -90,6 +90,10 @@ def _frozen(value: Any) -> Any:
 
 
 def _shared(predicted: list[Any], expected: list[Any]) -> int:
+    if {*map(type, predicted), *map(type, expected)} <= {str} and len(unique := {*predicted}) == len(
+        predicted
+    ):
+        return len(unique.intersection(expected))  # The usual case, several times faster.
     return (Counter(map(_frozen, predicted)) & Counter(map(_frozen, expected))).total()
 
 

@@ -17,7 +17,7 @@ from forge.core.loop import on_signals, run_loop
 
 if TYPE_CHECKING:
     from forge.core.formats import Row
-    from forge.core.summary import Comparison, Flip, Summary
+    from forge.core.summary import Flip, MaxDrop, Summary
     from forge.runs.execution import Execution
     from forge.runs.scheduler import Scheduler
     from forge.runs.shards import Shard
@@ -192,19 +192,28 @@ def _append_markdown(summary: Summary, page: Path) -> None:
 @click.argument("old", type=FILE)
 @click.argument("new", type=FILE)
 @click.option("--key", "keys", multiple=True, metavar="COLUMN", help="Match rows on this; may be repeated.")
-@click.option("--max-drop", type=click.FloatRange(0, 1), default=0, help="How far a check's rate may fall.")
-def diff(old: Path, new: Path, keys: tuple[str, ...], max_drop: float) -> None:
-    """Compare the checks in two runs' JSONL output."""
+@click.option(
+    "--max-drop", default="0", metavar="SHARE", help="How far a check's rate may fall: 0 to 1, or chance."
+)
+def diff(old: Path, new: Path, keys: tuple[str, ...], max_drop: str) -> None:
+    """Compare the checks and scores in two runs' JSONL output."""
     from forge.core.text import one_line
     from forge.results.gates import baseline_gate
-    from forge.results.text import flip_of, in_combination, overlap_of
+    from forge.results.text import answer_lines, flip_of, in_combination, overlap_of
     from forge.runs import baseline
 
-    def show(row: Row, check: str, _: Comparison, flip: Flip) -> None:
+    def show(row: Row, check: str, _: object, flip: Flip) -> None:
         click.echo(flip_of(flip, f" {one_line(check)}{in_combination(row['_forge']['matrix'])}"))
+        for line in answer_lines(flip):
+            click.echo(line)
 
+    allowed: MaxDrop = "chance"
+    if max_drop != "chance":
+        context = click.get_current_context()
+        option = next(each for each in context.command.params if each.name == "max_drop")
+        allowed = click.FloatRange(0, 1).convert(max_drop, option, context)
     spool_streams()
-    overlap, comparisons = baseline.diff(old, new, list(keys), max_drop, show)
+    overlap, comparisons = baseline.diff(old, new, list(keys), allowed, show)
     click.echo(overlap_of(overlap))
     held = True
     for matrix, by_check in comparisons:

@@ -55,12 +55,14 @@ class Flip(Struct):
     passes: bool
     """Whether it passes now."""
     answers: list[tuple[str, str, str]] = []
-    """Each step whose value changed: its name, and the start of the old value and of the new."""
+    """Each step whose value changed: its name, and a part of the old value and of the new."""
 
 
 class Change(Struct, kw_only=True):
     """Whether chance explains a change from the baseline."""
 
+    rows: int = 0
+    """How many rows matched, those that the check or score leaves out included."""
     interval: Interval | None = None
     """The 95% interval of the new figure less the old."""
     p: float | None = None
@@ -90,8 +92,6 @@ class Comparison(Change):
     fixed: int = 0
     flips: list[Flip] = []
     """The first of the flipped rows, those that broke ahead of those that were fixed."""
-    rows: int = 0
-    """How many rows matched, those that the check skipped included."""
     unchecked: int = 0
     """Rows that had a result in the baseline and are skipped now. Each is a miss in `new`."""
 
@@ -153,13 +153,15 @@ class ScoreChange(Change):
     fixed: int = 0
     flips: list[Flip] = []
     """As a check's, where each row is right or wrong."""
+    error: str | None = None
 
     @property
     def drop(self) -> float | None:
         """How much worse it got; negative if it got better."""
         if self.old is None or self.new is None:
             return None
-        return _rounded(self.new - self.old if self.lower_is_better else self.old - self.new)
+        drop = self.new - self.old if self.lower_is_better else self.old - self.new
+        return _rounded(drop) if _rounded(self.new) != _rounded(self.old) else 0
 
     @property
     def is_gate(self) -> bool:
@@ -169,7 +171,7 @@ class ScoreChange(Change):
     def held(self) -> bool:
         if self.max_drop is None:
             return True
-        return self.missing <= self.may_miss and self.allows(self.drop, self.max_drop)
+        return not self.error and self.missing <= self.may_miss and self.allows(self.drop, self.max_drop)
 
 
 class Slice(Struct):
@@ -213,18 +215,20 @@ class ScoreResult(Struct, kw_only=True):
     confusion: dict[str, dict[str, int]] = {}
     """Rows by expected label, and then by predicted label."""
     baseline: ScoreChange | None = None
+    error: str | None = None
+    """Why a plugin's aggregate gave no figure, which fails the run."""
     is_open: bool = False
 
     @property
     def is_gate(self) -> bool:
-        return self.min is not None or self.max is not None
+        return (self.min, self.max, self.error) != (None, None, None)
 
     @property
     def held(self) -> bool:
         """Whether it is within `min` and `max`; `baseline` is a gate of its own."""
         if not self.is_gate:
             return True
-        if self.value is None or self.missing > self.may_miss:
+        if self.error or self.value is None or self.missing > self.may_miss:
             return False
         is_low = self.min is not None and _rounded(self.value) < _rounded(self.min)
         is_high = self.max is not None and _rounded(self.highest or self.value) > _rounded(self.max)
@@ -271,7 +275,9 @@ class Combination(Struct):
     may_fail: int = 0
     scores: list[ScoreResult] = []
     usd: float | None = None
-    """What its replies cost, reused ones included. None if any has no price."""
+    """What its replies cost, reused ones included. None if none has a price."""
+    unpriced: bool = False
+    """Some reply has no price, and is not in `usd`."""
     input_tokens: int | None = None
     output_tokens: int | None = None
     """Likewise. None if a server did not count them."""

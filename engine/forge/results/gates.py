@@ -6,9 +6,20 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from forge.core.summary import Combination, Comparison, Flip, ShardNote, Summary
+from forge.core.summary import Combination, Comparison, Flip, ScoreChange, ShardNote, Summary
 from forge.core.text import counted, one_line
-from forge.results.text import change_of, rate_of, selection_lines, shard_lines, statuses
+from forge.results.text import (
+    change_of,
+    rate_of,
+    score_change_of,
+    score_of,
+    selection_lines,
+    shard_lines,
+    slice_lines,
+    statuses,
+)
+
+_MOST_SLICES = 8
 
 
 class Gate(Struct, frozen=True):
@@ -20,14 +31,23 @@ class Gate(Struct, frozen=True):
     """How many rows flipped, of which `flips` are the first."""
     is_open: bool = False
     """A shard has not failed it, and only the merge can pass it; or the run stopped before it was decided."""
+    only_reports: bool = False
+    """It is a score that nothing is asked of."""
+    notes: list[str] = []
 
     def opened(self, is_open: bool) -> Gate:
         """Its figures so far give no verdict."""
         figures = f"{self.figures}; undecided when the run stopped"
-        return replace(self, held=True, figures=figures, is_open=True) if is_open else self
+        return (
+            replace(self, held=True, figures=figures, is_open=True)
+            if is_open and not self.only_reports
+            else self
+        )
 
     @property
     def verdict(self) -> str:
+        if self.only_reports:
+            return "INFO"
         return "OPEN" if self.is_open else "PASS" if self.held else "FAIL"
 
 
@@ -49,11 +69,16 @@ def failures_gate(combination: Combination, shard: ShardNote | None) -> Gate:
     return Gate("max_failed_rows", failed <= may_fail, f"{failed:,} failed, {may_fail:,} may")
 
 
-def baseline_gate(check: str, comparison: Comparison) -> Gate:
-    name, flipped = f"{one_line(check)} against the baseline", comparison.broke + comparison.fixed
-    return Gate(name, comparison.held, change_of(comparison), comparison.flips, flipped).opened(
-        comparison.is_open
-    )
+def baseline_gate(name: str, change: Comparison | ScoreChange) -> Gate:
+    is_score = isinstance(change, ScoreChange)
+    return Gate(
+        f"{one_line(name)} against the baseline",
+        change.held,
+        score_change_of(change) if isinstance(change, ScoreChange) else change_of(change),
+        change.flips,
+        change.broke + change.fixed,
+        only_reports=is_score and not change.is_gate,
+    ).opened(change.is_open)
 
 
 def check_gates(combination: Combination, shard: ShardNote | None) -> Iterator[Gate]:
@@ -65,6 +90,18 @@ def check_gates(combination: Combination, shard: ShardNote | None) -> Iterator[G
         yield Gate(one_line(check.name), check.held, rate_of(check)).opened(check.is_open)
         if check.baseline is not None:
             yield baseline_gate(check.name, check.baseline)
+    for score in combination.scores:
+        if shard:
+            figures = f"{counted(score.n, 'row')} in this shard; left to forge merge"
+            yield Gate(one_line(score.name), True, figures, is_open=True)
+            continue
+        notes = list(slice_lines(score, _MOST_SLICES))
+        gate = Gate(
+            one_line(score.name), score.held, score_of(score), only_reports=not score.is_gate, notes=notes
+        )
+        yield gate.opened(score.is_open)
+        if score.baseline is not None:
+            yield baseline_gate(score.name, score.baseline)
 
 
 def gates_of(combination: Combination, shard: ShardNote | None) -> list[Gate]:
@@ -82,6 +119,7 @@ def verdict_of(summary: Summary) -> Verdict:
         cause = f" {summary.stop.code}: {summary.stop.message}" if summary.stop else ""
         return Verdict("warn", "Stopped early", f"{counted(summary.pending, 'row')} pending.{cause}")
     gates = [gate for combination in summary.combinations for gate in gates_of(combination, summary.shard)]
+    gates = [gate for gate in gates if not gate.only_reports]
     short = [gate.name for gate in gates if not gate.held]
     if not short and summary.shard:
         return Verdict("warn", "Shard finished", " ".join(shard_lines(summary)))

@@ -16,12 +16,24 @@ from msgspec import json
 from msgspec.structs import asdict
 
 from forge.core.errors import SetupError
-from forge.core.summary import CheckResult, Combination, ModelUse, Rate, Summary
+from forge.core.summary import (
+    CheckResult,
+    Combination,
+    Comparison,
+    Contrast,
+    ModelUse,
+    Rate,
+    ScoreChange,
+    ScoreResult,
+    Summary,
+)
 from forge.core.text import counted, one_line
 from forge.results.atomic_write import place_bytes
 from forge.results.gates import Gate, check_gates, completion_gate, failures_gate, gates_of
+from forge.results.rankings import HEADINGS, ranking_lines, rankings
 from forge.results.text import (
     cause_of,
+    cost_of,
     flip_lines,
     in_combination,
     label,
@@ -35,11 +47,12 @@ from forge.results.text import (
 
 _TERMINAL_MOST_CAUSES = 5
 _TERMINAL_MOST_FLIPS = 5
+_TERMINAL_MOST_RANKED = 10
 # GitHub drops a step's summary that is over 1 MiB.
 _MARKDOWN_MOST_GATES = 100
 _MARKDOWN_MOST_LINES = 200
 _MARKDOWN_MOST_LISTED = 10
-_MARKS = {"PASS": "✅", "FAIL": "❌", "OPEN": "⏳"}
+_MARKS = {"PASS": "✅", "FAIL": "❌", "OPEN": "⏳", "INFO": "📊"}
 _JUNIT_HEAD = b'<?xml version="1.0" encoding="UTF-8"?>\n<testsuites name="forge"'
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _JUNIT_MOST_LISTED = 20
@@ -63,15 +76,15 @@ def summary_lines(summary: Summary) -> Iterator[str]:
     for combination in summary.combinations:
         indent = "  " if combination.matrix else ""
         if combination.matrix:
-            yield f"{label(combination.matrix)}: {statuses(combination)}"
+            yield f"{label(combination.matrix)}: {statuses(combination)}; {cost_of(combination)}".rstrip("; ")
         if combination.by_fallback:
             yield f"{indent}A fallback answered {counted(combination.by_fallback, 'row')}"
         failures = failures_gate(combination, summary.shard)
         for gate in (*check_gates(combination, summary.shard), *([] if failures.held else [failures])):
             yield f"{indent}{gate.verdict} {gate.name}: {gate.figures}"
-            yield from (
-                f"{indent}  {line}" for line in flip_lines(gate.flips, gate.flipped, _TERMINAL_MOST_FLIPS)
-            )
+            yield from (f"{indent}  {line}" for line in _details(gate, _TERMINAL_MOST_FLIPS))
+    for ranking in rankings(summary):
+        yield from ranking_lines(ranking, _TERMINAL_MOST_RANKED)
     yield from map(cause_of, summary.causes[:_TERMINAL_MOST_CAUSES])
     yield from tool_error_lines(summary)
     if summary.stop:
@@ -80,6 +93,10 @@ def summary_lines(summary: Summary) -> Iterator[str]:
         yield f"Wrote {summary.output}"
     if not summary.is_complete:
         yield "The same command carries on from here."
+
+
+def _details(gate: Gate, most_flips: int) -> list[str]:
+    return [*gate.notes, *flip_lines(gate.flips, gate.flipped, most_flips)]
 
 
 def markdown_of(summary: Summary) -> str:
@@ -104,21 +121,39 @@ def _markdown_lines(summary: Summary) -> Iterator[str]:
     )
     if summary.shard:
         yield from _block("One shard of the job", shard_lines(summary))
+    for ranking in islice(rankings(summary), _MARKDOWN_MOST_LISTED):
+        yield from (
+            "",
+            f"**{_code(ranking.headline)}**",
+            "",
+            _table_row(HEADINGS),
+            "|---" * len(HEADINGS) + "|",
+        )
+        for row in ranking.rows[:_MARKDOWN_MOST_LISTED]:
+            yield _table_row([_code(row[0]), *row[1:]])
     yield from ("", "| Result | Gate | Figures |", "|---|---|---|")
     for where, gate in gates[:_MARKDOWN_MOST_GATES]:
         cells = (f"{_MARKS[gate.verdict]} {gate.verdict}", _code(gate.name + where), _code(gate.figures))
-        yield "| " + " | ".join(cell.replace("|", "¦") for cell in cells) + " |"
+        yield _table_row(cells)
     if len(gates) > _MARKDOWN_MOST_GATES:
         yield from (
             "",
             f"{counted(len(gates) - _MARKDOWN_MOST_GATES, 'more gate')} not shown; failures come first.",
         )
+    if slices := [
+        one_line(f"{gate.name}{where} {note}", 1000) for where, gate in gates for note in gate.notes
+    ]:
+        yield from _block("Slices", slices)
     if summary.baseline:
         yield from _block("Against the baseline", [overlap_of(summary.baseline), *_flips(gates)])
     if summary.causes:
         yield from _block("Why rows failed", map(cause_of, summary.causes[:_MARKDOWN_MOST_LISTED]))
     if summary.tool_errors:
         yield from _block("Tool errors", tool_error_lines(summary))
+
+
+def _table_row(cells: Iterable[str]) -> str:
+    return "| " + " | ".join(cell.replace("|", "¦") for cell in cells) + " |"
 
 
 def _flips(gates: list[tuple[str, Gate]]) -> Iterator[str]:
@@ -146,6 +181,7 @@ def junit_of(summary: Summary) -> bytes:
     name = one_line(Path(summary.pipeline).stem)
     causes = list(map(cause_of, summary.causes[:_JUNIT_MOST_LISTED]))
     notes = [spending(summary), *([overlap_of(summary.baseline)] if summary.baseline else []), *causes]
+    notes += [line for each in rankings(summary) for line in ranking_lines(each, _JUNIT_MOST_LISTED)]
     cases = [(name, completion_gate(summary), [*shard_lines(summary), *notes])]
     for combination in summary.combinations:
         group = name + in_combination(combination.matrix)
@@ -153,9 +189,7 @@ def junit_of(summary: Summary) -> bytes:
         # Causes are the whole run's, so they are told once.
         cases.append((group, failures, [] if failures.held else causes))
         causes = causes if failures.held else []
-        cases += [
-            (group, gate, list(flip_lines(gate.flips, gate.flipped, _JUNIT_MOST_LISTED))) for gate in checks
-        ]
+        cases += [(group, gate, _details(gate, _JUNIT_MOST_LISTED)) for gate in checks]
     return _junit_document(name, cases, summary.seconds)
 
 
@@ -200,6 +234,7 @@ def json_of(summary: Summary) -> bytes:
         selection=summary.selection,
         tool_errors=summary.tool_errors,
         combinations=[_combination(each, is_judged=not summary.shard) for each in summary.combinations],
+        comparisons=list(map(_contrast, summary.comparisons)),
         models={name: _model(use) for name, use in summary.models.items()},
     )
 
@@ -217,22 +252,35 @@ def _combination(combination: Combination, *, is_judged: bool) -> dict[str, Any]
     checks = {
         check.name: _check(check) | ({} if is_judged else {"held": None}) for check in combination.checks
     }
-    return asdict(combination) | {"rows": combination.rows, "checks": checks}
+    scores = {
+        score.name: _score(score) | ({} if is_judged else {"held": None}) for score in combination.scores
+    }
+    return asdict(combination) | {"rows": combination.rows, "checks": checks, "scores": scores}
 
 
 def _check(check: CheckResult) -> dict[str, Any]:
     baseline = None
     if (found := check.baseline) is not None:
-        rates = {"old": _rate(found.old), "new": _rate(found.new)}
-        baseline = {"held": found.held, "drop": found.drop} | asdict(found) | rates
-        if baseline.pop("is_open"):
-            baseline["held"] = None
-    return {
-        "held": None if check.is_open else check.held,
-        "min_rate": check.min_rate,
-        **_rate(check),
-        "baseline": baseline,
-    }
+        baseline = _change(found) | {"old": _rate(found.old), "new": _rate(found.new)}
+    held = None if check.is_open else check.held
+    return {"held": held, "min_rate": check.min_rate, **_rate(check), "baseline": baseline}
+
+
+def _score(score: ScoreResult) -> dict[str, Any]:
+    names = ("aggregate", "value", "interval", "n", "missing", "min", "max", "max_drop", "by", "error")
+    fields = {"held": None if score.is_open else score.held} | {name: getattr(score, name) for name in names}
+    labels = {"labels": score.labels, "confusion": score.confusion} if "kappa" in score.figures else {}
+    return fields | score.figures | labels | {"baseline": score.baseline and _change(score.baseline)}
+
+
+def _change(change: Comparison | ScoreChange) -> dict[str, Any]:
+    fields = {key: value for key, value in asdict(change).items() if key not in ("is_open", "is_share")}
+    return {"held": None if change.is_open else change.held, "drop": change.drop} | fields
+
+
+def _contrast(contrast: Contrast) -> dict[str, Any]:
+    names = ("name", "a", "b", "difference", "interval", "p", "n", "verdict")
+    return {name: getattr(contrast, name) for name in names}
 
 
 def _rate(rate: Rate) -> dict[str, Any]:

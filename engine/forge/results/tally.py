@@ -1,14 +1,46 @@
 """Counts output rows into a summary."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from forge.core.formats import Row
 from forge.core.summary import Cause, CheckResult, Combination, Summary, ToolErrors
 from forge.pipeline.model import Pipeline
+from forge.results.scores import add_scores, paired_rows
+
+_PARTS_OF_USD = 10**12
 
 
-def is_by_fallback(facts: dict[str, Any]) -> bool:
+def is_by_fallback(facts: Mapping[str, Any]) -> bool:
     return any(["fallback_from" in entry for entry in facts["steps"].values()])  # noqa: C419
+
+
+class _Spending:
+    """What one combination's replies took. Dollars are added as whole parts, so that order cannot matter."""
+
+    def __init__(self) -> None:
+        self._parts = self._input_tokens = self._output_tokens = 0
+        self._priced = self._unpriced = self._uncounted = False
+
+    def add(self, entry: dict[str, Any]) -> None:
+        if "input_tokens" not in entry:
+            return
+        if (usd := entry.get("usd")) is None:
+            self._unpriced = True
+        else:
+            self._priced = True
+            self._parts += round(usd * _PARTS_OF_USD)
+        if entry["input_tokens"] is None:
+            self._uncounted = True
+        else:
+            self._input_tokens += entry["input_tokens"]
+            self._output_tokens += entry["output_tokens"]
+
+    def report(self, combination: Combination) -> None:
+        combination.usd = self._parts / _PARTS_OF_USD if self._priced else None
+        combination.unpriced = self._unpriced
+        if not self._uncounted:
+            combination.input_tokens, combination.output_tokens = self._input_tokens, self._output_tokens
 
 
 class Tally:
@@ -20,6 +52,11 @@ class Tally:
             )
             for variant in pipeline.variants
         ]
+        self._spending = [_Spending() for _ in pipeline.variants]
+        is_compared = pipeline.checks and len(pipeline.variants) > 1
+        self._paired = (
+            paired_rows(pipeline, len(pipeline.variants)) if pipeline.scores or is_compared else None
+        )
         self._causes: dict[tuple[str | None, str], Cause] = {}
         self._first_places: dict[tuple[str | None, str], int] = {}
         self._tool_errors: ToolErrors | None = None
@@ -29,7 +66,10 @@ class Tally:
 
     def add(self, place: int, row: Row) -> None:
         """`place` is the row's line in the whole output, from 0."""
-        facts, combination = row["_forge"], self._combinations[place % len(self._combinations)]
+        facts, side = row["_forge"], place % len(self._combinations)
+        combination = self._combinations[side]
+        for entry in facts["steps"].values():
+            self._spending[side].add(entry)
         if facts["status"] == "pending":
             combination.pending += 1
             return
@@ -47,6 +87,8 @@ class Tally:
         combination.by_fallback += by_fallback
         for check in combination.checks:
             check.count(facts["checks"].get(check.name), by_fallback)
+        if self._paired:
+            self._paired.add(facts["row"], side, facts, facts)
 
     def _add_failure(self, place: int, number: int, step: str | None, code: str, message: str) -> None:
         self.failed += 1
@@ -63,9 +105,15 @@ class Tally:
         self._tool_errors.rows = earlier.rows + 1
 
     def summary(self) -> Summary:
-        for combination in self._combinations:
+        for combination, spending in zip(self._combinations, self._spending, strict=True):
             combination.may_fail = self._pipeline.may_fail(combination.rows)
+            spending.report(combination)
+        comparisons = add_scores(self._pipeline, self._paired, self._combinations) if self._paired else []
         causes = sorted(self._causes.values(), key=lambda cause: (-cause.rows, cause.first_row))
         return Summary(
-            str(self._pipeline.config.path), self._combinations, causes, tool_errors=self._tool_errors
+            str(self._pipeline.config.path),
+            self._combinations,
+            causes,
+            tool_errors=self._tool_errors,
+            comparisons=comparisons,
         )

@@ -4,7 +4,19 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from forge.core.summary import Cause, CheckResult, Combination, Comparison, Flip, Overlap, Rate, Summary
+from forge.core.summary import (
+    ALPHA,
+    Cause,
+    CheckResult,
+    Combination,
+    Comparison,
+    Flip,
+    Overlap,
+    Rate,
+    ScoreChange,
+    ScoreResult,
+    Summary,
+)
 from forge.core.text import counted, one_line
 from forge.templating.values import as_text
 
@@ -44,8 +56,125 @@ def change_of(comparison: Comparison) -> str:
     flips = f"{comparison.broke:,} broke, {comparison.fixed:,} fixed"
     if comparison.unchecked:
         flips += f"; {counted(comparison.unchecked, 'row')} no longer checked, counted as missed"
-    allowed = "by chance" if comparison.max_drop == "chance" else f"{comparison.max_drop * 100:g} points"
-    return f"{change}, {rates}; {flips}; may fall {allowed}"
+    return f"{change}, {rates}; {flips}; {_allowance(comparison, True)}"
+
+
+def _number(value: float) -> str:
+    if abs(value) >= 1000 or value == round(value):
+        return f"{value + 0.0:,.0f}" if abs(value) < 1e15 else f"{value:.4g}"
+    return f"{value:.3g}" if abs(value) < 1 else f"{value:.4g}"
+
+
+def figure(value: float | None, is_share: bool) -> str:
+    return "none" if value is None else f"{value:.1%}" if is_share else _number(value)
+
+
+def amount(difference: float, is_share: bool) -> str:
+    return f"{difference * 100:.3g} points" if is_share else _number(difference)
+
+
+def signed(difference: float, is_share: bool, *, unit: bool = True) -> str:
+    text = f"{'+' if difference > 0 else '-' if difference else ''}{amount(abs(difference), is_share)}"
+    return text if unit else text.removesuffix(" points")
+
+
+def p_of(p: float) -> str:
+    """Just above 0.05 must not look like 0.05, which counts as real."""
+    return "< 0.0001" if p < 0.0001 else f"{p:.4g}" if 0.05 < p < 0.051 else f"{p:.2g}"
+
+
+def _p_is(p: float) -> str:
+    return f"p {p_of(p)}" if p < 0.0001 else f"p = {p_of(p)}"
+
+
+def _allowance(change: Comparison | ScoreChange, is_share: bool, worse: str = "fall") -> str:
+    """How sure the change is, and what the gate allows."""
+    parts = []
+    if change.interval and change.p is not None and change.interval != (0, 0):
+        ends = " to ".join(signed(end, is_share, unit=False) for end in change.interval)
+        parts.append(f"the change's 95% interval is {ends}, {_p_is(change.p)}")
+    if change.max_drop == "chance":
+        if change.p_worse is not None and change.p_worse <= ALPHA:
+            parts.append(f"chance does not explain the {worse} (one-sided {_p_is(change.p_worse)})")
+        else:
+            parts.append(f"may {worse} by chance")
+        if change.detectable is None:
+            parts.append(f"these rows could show no {worse}")
+        elif change.detectable:
+            parts.append(f"these rows could show a {worse} of {amount(change.detectable, is_share)}")
+        else:
+            parts.append(f"these rows could show any steady {worse}")
+    elif change.max_drop is not None:
+        parts.append(f"may {worse} {amount(change.max_drop, is_share)}")
+        if not change.held and (change.drop or 0) > change.max_drop and change.p is not None:
+            is_noise = change.p / 2 > ALPHA
+            parts.append(f"`max_drop: chance` would {'allow it' if is_noise else 'count it as real'}")
+    return "; ".join(parts)
+
+
+def score_of(score: ScoreResult) -> str:
+    if score.error:
+        return score.error
+    details = [counted(score.n, "row")]
+    if score.missing:
+        details.append(f"{score.missing:,} missing" + (f" where {score.may_miss:,} may be" * score.is_gate))
+    if score.interval:
+        details.append(f"95% interval {' to '.join(figure(end, score.is_share) for end in score.interval)}")
+    parts = [f"{one_line(score.aggregate)} {figure(score.value, score.is_share)} ({', '.join(details)})"]
+    if others := {name: value for name, value in score.figures.items() if name != score.aggregate}:
+        parts.append(", ".join(f"{name} {figure(each, name == 'accuracy')}" for name, each in others.items()))
+    limits = [
+        f"{words} {limit * 100:g}%" if score.is_share else f"{words} {limit:g}"
+        for words, limit in (("at least", score.min), ("at most", score.max))
+        if limit is not None
+    ]
+    if limits:
+        parts.append(f"needs {' and '.join(limits)}")
+    if score.highest not in (None, score.value):
+        parts.append(f"{figure(score.highest, score.is_share)} if the failed rows were true")
+    if score.max_drop is not None and score.baseline is None:
+        parts.append("max_drop is not checked without --baseline")
+    return "; ".join(parts)
+
+
+def slice_lines(score: ScoreResult, most: int) -> Iterator[str]:
+    """Where there are too many to list, the worst."""
+    for source, slices in score.by.items():
+        listed = list(slices.items())
+        if rest := max(0, len(listed) - most):
+            sign = -1 if score.min is None and score.max is not None else 1
+            listed = sorted(listed, key=lambda pair: sign * (pair[1].value or 0))[:most]
+        cells = [
+            f"{one_line(name, 40)} {figure(each.value, score.is_share)} ({each.n:,})" for name, each in listed
+        ]
+        yield f"by {one_line(source)}: {', '.join(cells)}" + f", and {rest:,} that are no worse" * bool(rest)
+
+
+def score_change_of(change: ScoreChange) -> str:
+    if change.old is None or change.new is None:
+        return change.error or "nothing to compare"
+    rise, is_share = change.new - change.old, change.is_share
+    moved = f"{'rose' if rise > 0 else 'fell'} {amount(abs(rise), is_share)}" if change.drop else "level"
+    figures = f"from {figure(change.old, is_share)} to {figure(change.new, is_share)}"
+    parts = [f"{moved}, {figures} on {counted(change.n, 'row')}"]
+    if change.broke or change.fixed:
+        parts.append(f"{change.broke:,} broke, {change.fixed:,} fixed")
+    if change.missing:
+        parts.append(
+            f"{change.missing:,} now missing" + f" where {change.may_miss:,} may be" * change.is_gate
+        )
+    parts += [_allowance(change, is_share, "rise" if change.lower_is_better else "fall"), change.error or ""]
+    return "; ".join(filter(None, parts))
+
+
+def cost_of(combination: Combination) -> str:
+    """Reused replies count, so that it does not depend on which combination ran first."""
+    parts = []
+    if combination.usd is not None:
+        parts.append(f"${combination.usd:,.4f}{' and some unpriced' * combination.unpriced}")
+    if combination.input_tokens or combination.output_tokens:
+        parts.append(f"{combination.input_tokens:,} tokens in, {combination.output_tokens:,} out")
+    return ", ".join(parts)
 
 
 def flip_of(flip: Flip, what: str = "") -> str:
@@ -55,8 +184,16 @@ def flip_of(flip: Flip, what: str = "") -> str:
     )
 
 
+def answer_lines(flip: Flip) -> Iterator[str]:
+    for step, old, new in flip.answers:
+        yield f"  {step} was: {old}"
+        yield f"  {step} now: {new}"
+
+
 def flip_lines(flips: list[Flip], flipped: int, most: int) -> Iterator[str]:
-    yield from map(flip_of, flips[:most])
+    for flip in flips[:most]:
+        yield flip_of(flip)
+        yield from answer_lines(flip)
     if rest := flipped - len(flips[:most]):
         yield f"{counted(rest, 'more row')} flipped; `forge diff` lists them all"
 
@@ -75,7 +212,7 @@ def shard_lines(summary: Summary) -> Iterator[str]:
     if shard := summary.shard:
         yield (
             f"Shard {shard.index}/{shard.count} has {shard.rows:,} of {counted(shard.of_rows, 'input row')}."
-            " Check rates, the baseline and exports are left to forge merge."
+            " Check rates, scores, the baseline and exports are left to forge merge."
         )
         if shard.limits:
             yield f"Its part of the limits: {one_line('; '.join(shard.limits), 2000)}"

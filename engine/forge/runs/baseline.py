@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import msgspec
 from msgspec import Struct, json
@@ -15,10 +15,12 @@ from msgspec import Struct, json
 from forge.core import limits
 from forge.core.errors import Problem, SetupError, UsageError, suggest
 from forge.core.formats import Row, Source
-from forge.core.summary import Comparison, Flip, Overlap, Rate, Summary
+from forge.core.summary import Comparison, Flip, MaxDrop, Overlap, ScoreChange, Summary
 from forge.core.text import counted, one_line
 from forge.pipeline.config import check_exists, reader_for
 from forge.plugins import Plugins
+from forge.results.changes import AnyChange, Changes, ComparedScore, Comparisons
+from forge.results.paired import Measure
 from forge.results.tally import is_by_fallback
 from forge.results.text import in_combination
 from forge.runs.job import Job
@@ -28,11 +30,17 @@ from forge.templating.values import as_text
 
 _MOST_FLIPS = 100
 _MOST_FLIPS_IN_ALL = 2000
+_MOST_ANSWERS = 3
+_ANSWER_CHARS = 120
 
-Comparisons = list[tuple[dict[str, Any], dict[str, Comparison]]]
-"""Each combination's matrix values, and its comparisons by check."""
+_USUAL_AGGREGATES: dict[tuple[str, ...], tuple[str, ...]] = {
+    ("value",): ("mean",),
+    ("labels",): ("accuracy", "macro_f1"),
+    ("lists",): ("accuracy", "f1"),
+    ("labels", "lists"): ("accuracy",),
+}
 _KEY_HINT = "--key names the columns that identify a row."
-OnFlip = Callable[[Row, str, Comparison, Flip], object]
+OnFlip = Callable[[Row, str, AnyChange, Flip], object]
 
 canonical = json.Encoder(order="sorted").encode
 
@@ -43,51 +51,63 @@ _SERVER_FAULTS = frozenset(
 
 
 class Baseline:
-    """Making it finds out, before any call, whether every check has something to be compared with."""
+    """Making it finds out, before any call, whether every gate has something to be compared with."""
 
     def __init__(self, path: Path, job: Job) -> None:
         self._job = job
-        if not job.pipeline.checks:
-            raise UsageError("a baseline compares the rates of checks, and the pipeline has none")
+        if not (job.pipeline.checks or job.pipeline.scores):
+            raise UsageError("a baseline compares checks and scores, and the pipeline has none")
         key = job.checked_input.key
         self._earlier = EarlierRun(
             path, job.pipeline.config.plugins, [key] if key else job.checked_input.columns
         )
         try:
-            overlap, comparisons = self._compare(self._rows_to_come())
+            overlap, changes = self._compare(self._rows_to_come())
             matching = (
                 f"'{key}'" if key else "all their input values; `input.key` can name one column instead"
             )
-            require_overlap(overlap, comparisons, f"Rows are matched on matrix values and {matching}.")
+            require_overlap(
+                overlap, changes.comparisons, f"Rows are matched on matrix values and {matching}."
+            )
         except BaseException:
             self.close()
             raise
 
     def judge(self, rows: Iterable[Row], summary: Summary) -> None:
-        summary.baseline, comparisons = self._compare(rows)
-        for combination, (_, by_check) in zip(summary.combinations, comparisons, strict=True):
+        summary.baseline, changes = self._compare(rows)
+        changes.finish()
+        for combination, (_, by_name) in zip(summary.combinations, changes.comparisons, strict=True):
             for check in combination.checks:
-                check.baseline = by_check[check.name]
+                check.baseline = cast(Comparison, by_name[check.name])
+            for score in combination.scores:
+                score.baseline = cast(ScoreChange, by_name[score.name])
+                score.baseline.may_miss = score.may_miss
 
     def facts_for(self, items: Iterable[WorkItem]) -> Iterator[dict[str, Any] | None]:
         """Each item's results in the baseline; None if it has none to be compared with."""
         return self._earlier.facts_for(item.row | {"_forge": {"matrix": item.graph.matrix}} for item in items)
 
-    def _compare(self, rows: Iterable[Row]) -> tuple[Overlap, Comparisons]:
-        checks, variants = self._job.pipeline.checks, self._job.pipeline.variants
-        comparisons = [
-            (variant.matrix, {check.name: Comparison(check.max_drop, Rate(), Rate()) for check in checks})
-            for variant in variants
-        ]
-        keep = partial(_keep, max(1, min(_MOST_FLIPS, _MOST_FLIPS_IN_ALL // (len(checks) * len(variants)))))
-        overlap = self._earlier.compare(rows, lambda place, _: comparisons[place % len(variants)][1], keep)
-        return overlap, comparisons
+    def _compare(self, rows: Iterable[Row]) -> tuple[Overlap, Changes]:
+        pipeline = self._job.pipeline
+        is_right = pipeline.config.plugins.builtin("aggregates", "accuracy")().per_row
+        scores = {
+            score.name: ComparedScore(
+                Measure(score.name, score.aggregate, has_expected=bool(score.expected), is_right=is_right),
+                ScoreChange(score.max_drop, score.lower_is_better),
+            )
+            for score in pipeline.scores
+        }
+        matrices = [variant.matrix for variant in pipeline.variants]
+        changes = Changes(matrices, {check.name: check.max_drop for check in pipeline.checks}, scores)
+        lists = (len(pipeline.checks) + len(scores)) * len(matrices)
+        keep = partial(_keep, max(1, min(_MOST_FLIPS, _MOST_FLIPS_IN_ALL // lists)))
+        return self._earlier.compare(rows, changes, lambda place, _: place % len(matrices), keep), changes
 
     def _rows_to_come(self) -> Iterator[Row]:
         for number, row in enumerate(self._job.checked_input.rows, 1):
             for variant in self._job.pipeline.variants:
                 facts = {"row": number, "status": "ok", "checks": {}, "matrix": variant.matrix, "steps": {}}
-                yield row | {"_forge": facts}
+                yield row | {"_forge": facts | {"is_to_come": True}}
 
     def close(self) -> None:
         self._earlier.close()
@@ -102,9 +122,17 @@ def require_overlap(overlap: Overlap, comparisons: Comparisons, matching: str) -
         raise UsageError(Problem(cause, overlap.path, hint=matching))
     for matrix, by_check in comparisons:
         for name, comparison in by_check.items():
-            if not comparison.old.checked and not comparison.held:
-                message = f"no matching row has a result for the check '{name}'{in_combination(matrix)}"
-                hint = "Make a new baseline. Until then, a max_drop of 1 leaves a check out of the gate."
+            if isinstance(comparison, Comparison):
+                kind, count, way_out = "check", comparison.old.checked, "a max_drop of 1 leaves a check"
+            else:
+                kind, count, way_out = (
+                    "score",
+                    comparison.n + comparison.missing,
+                    "no max_drop leaves a score",
+                )
+            if comparison.is_gate and not count:
+                message = f"no matching row has a result for the {kind} '{name}'{in_combination(matrix)}"
+                hint = f"Make a new baseline. Until then, {way_out} out of the gate."
                 raise UsageError(Problem(message, overlap.path, hint=hint))
     rows = (overlap.matched + overlap.only_new + overlap.unanswered) // len(comparisons)
     for matrix, by_check in comparisons:
@@ -126,12 +154,20 @@ class _OutputScan:
     def __init__(self, rows: Iterable[Row]) -> None:
         self.columns: dict[str, Any] = {}
         self.checks: dict[str, Any] = {}
+        self.scores: dict[str, set[str]] = {}
+        """The kinds of each that were seen."""
         self.matrices: dict[bytes, dict[str, Any]] = {}
         self._steps = {"_forge"}
         for row in rows:
             facts = row["_forge"]
             self.columns.update(row)
             self.checks.update(facts["checks"])
+            for name, entry in facts.get("scores", {}).items():
+                kinds = self.scores.setdefault(name, set())
+                if not isinstance(entry, dict):
+                    kinds.add("value")
+                elif entry["expected"] is not None:
+                    kinds.add("lists" if isinstance(entry["expected"], list) else "labels")
             self.matrices[canonical(facts["matrix"])] = facts["matrix"]
             self._steps.update(facts["steps"])
             if len(self.matrices) > limits.MATRIX_COMBINATIONS:
@@ -139,42 +175,61 @@ class _OutputScan:
                     f"the rows have more than {limits.MATRIX_COMBINATIONS:,} matrix combinations"
                 )
 
+    def compared_scores(self, plugins: Plugins) -> dict[str, ComparedScore]:
+        """Rows do not say which aggregate a score has, or which way is better, so the usual ones report."""
+        scores, is_right = {}, plugins.builtin("aggregates", "accuracy")().per_row
+        for name, kinds in self.scores.items():
+            for aggregate in _USUAL_AGGREGATES.get(tuple(sorted(kinds)), ()):
+                counting = plugins.builtin("aggregates", aggregate)()
+                measure = Measure(name, counting, has_expected="value" not in kinds, is_right=is_right)
+                scores[f"{name} ({aggregate})"] = ComparedScore(
+                    measure, ScoreChange(), aggregate == "accuracy"
+                )
+        return scores
+
     def input_columns(self, rows: Iterable[Row]) -> list[str]:
         """Steps follow the input in a row, so: all that precedes the first step that a model answered."""
         return list({name: None for row in rows for name in takewhile(lambda n: n not in self._steps, row)})
 
 
 def diff(
-    old: Path, new: Path, keys: list[str], max_drop: float, on_flip: OnFlip
+    old: Path, new: Path, keys: list[str], max_drop: MaxDrop, on_flip: OnFlip
 ) -> tuple[Overlap, Comparisons]:
     plugins = Plugins()
     scan = _OutputScan(finished_rows(new, plugins))
-    if not scan.checks:
-        raise UsageError(Problem("it has no checks to compare", str(new)))
+    scores = scan.compared_scores(plugins)
+    if not (scan.checks or scores):
+        raise UsageError(Problem("it has no checks or scores to compare", str(new)))
     for key in keys:
         if key not in scan.columns:
             hint = suggest(key, scan.columns, "columns")
             raise UsageError(Problem(f"the key '{key}' is not a column", str(new), hint=hint))
     columns = keys or scan.input_columns(finished_rows(new, plugins))
-    by_matrix = {
-        mark: {name: Comparison(max_drop, Rate(), Rate()) for name in scan.checks} for mark in scan.matrices
-    }
+    sides = {mark: side for side, mark in enumerate(scan.matrices)}
+    changes = Changes(list(scan.matrices.values()), dict.fromkeys(scan.checks, max_drop), scores)
     with closing(EarlierRun(old, plugins, columns)) as earlier:
+        rows = finished_rows(new, plugins)
         overlap = earlier.compare(
-            finished_rows(new, plugins), lambda _, row: by_matrix[canonical(row["_forge"]["matrix"])], on_flip
+            rows, changes, lambda _, row: sides[canonical(row["_forge"]["matrix"])], on_flip
         )
-    comparisons = [(matrix, by_matrix[mark]) for mark, matrix in scan.matrices.items()]
+    comparisons = changes.comparisons
     hint = f"Rows were matched on matrix values and the columns {', '.join(columns[:20])}. {_KEY_HINT}"
     require_overlap(overlap, comparisons, hint)
     if not keys and overlap.only_old and overlap.only_new:
         # One of those columns may be a step's, and then the rows that changed are the ones left out.
         raise UsageError(Problem("each file has rows that the other lacks", hint=hint))
+    changes.finish()
     return overlap, comparisons
 
 
 class _Error(Struct):
     step: str | None
     code: str
+
+
+class _Labels(Struct):
+    predicted: Any
+    expected: str | float | bool | list[Any] | None
 
 
 class _Facts(Struct):
@@ -184,6 +239,8 @@ class _Facts(Struct):
     checks: dict[str, bool | None]
     matrix: dict[str, Any]
     steps: dict[str, dict[str, Any]]
+    scores: dict[str, bool | float | _Labels | None] = {}
+    exploded_from: int | None = None
 
 
 def finished_rows(path: Path, plugins: Plugins) -> Iterator[Row]:
@@ -220,19 +277,18 @@ class EarlierRun:
         try:
             with _on_disk():
                 for mark, row in self._marked(finished_rows(path, plugins)):
-                    facts = row["_forge"]
-                    is_answered = (facts["error"] or {}).get("code") not in _SERVER_FAULTS
-                    result = facts["row"], facts["checks"] if is_answered else None, is_by_fallback(facts)
-                    self._db.execute("INSERT INTO old VALUES (?, ?, ?)", (*mark, json.encode(result)))
+                    self._db.execute(
+                        "INSERT INTO old VALUES (?, ?, ?)", (*mark, json.encode(_result_of(row)))
+                    )
                     self._count += 1
         except BaseException:
             self.close()
             raise
 
     def compare(
-        self, rows: Iterable[Row], comparisons: Callable[[int, Row], dict[str, Comparison]], on_flip: OnFlip
+        self, rows: Iterable[Row], changes: Changes, side_of: Callable[[int, Row], int], on_flip: OnFlip
     ) -> Overlap:
-        """Counts each row into the comparisons, by check, that belong to its place and values."""
+        """Counts each row into `changes`, under the combination that its place and values give."""
         overlap = Overlap(str(self.path))
         with _on_disk():
             for place, (mark, row) in enumerate(self._marked(rows)):
@@ -240,24 +296,20 @@ class EarlierRun:
                 if found is None:
                     overlap.only_new += 1
                     continue
-                facts, (old_row, old_checks, old_by_fallback) = row["_forge"], json.decode(found[0])
-                if old_checks is None or facts["status"] == "pending":
+                facts, old = row["_forge"], json.decode(found[0])
+                if old is None or facts["status"] == "pending":
                     overlap.unanswered += 1
                     continue
                 overlap.matched += 1
-                for name, comparison in comparisons(place, row).items():
-                    passed, passes = old_checks.get(name), facts["checks"].get(name)
-                    comparison.rows += 1
-                    if passed is not None and passes is None:
-                        # Leaving it out would hide a lost pass, or let a dropped miss make up for one.
-                        comparison.unchecked += 1
-                        passes = False
-                    comparison.old.count(passed, old_by_fallback)
-                    comparison.new.count(passes, is_by_fallback(facts))
-                    if passed is not None and passes is not None and passed != passes:
-                        comparison.broke += passed
-                        comparison.fixed += passes
-                        on_flip(row, name, comparison, Flip(facts["row"], old_row, self._label(row), passes))
+                for name, change, passes in changes.add(side_of(place, row), old, facts):
+                    if not facts.get("is_to_come"):
+                        answers = _changed_answers(old["answers"], row)
+                        on_flip(
+                            row,
+                            name,
+                            change,
+                            Flip(facts["row"], old["row"], self._label(row), passes, answers),
+                        )
         overlap.only_old = self._count - overlap.matched - overlap.unanswered
         return overlap
 
@@ -265,8 +317,7 @@ class EarlierRun:
         with _on_disk():
             for mark, _ in self._marked(rows):
                 found = self._db.execute("SELECT result FROM old WHERE mark = ? AND nth = ?", mark).fetchone()
-                checks = found and json.decode(found[0])[1]
-                yield None if checks is None else {"checks": checks}
+                yield found and json.decode(found[0])
 
     def _marked(self, rows: Iterable[Row]) -> Iterator[tuple[tuple[bytes, int], Row]]:
         with closing(Occurrences()) as occurrences:
@@ -281,6 +332,34 @@ class EarlierRun:
 
     def close(self) -> None:
         self._db.close()
+
+
+def _result_of(row: Row) -> dict[str, Any] | None:
+    """What is kept of a row of the earlier run."""
+    facts = row["_forge"]
+    if (facts["error"] or {}).get("code") in _SERVER_FAULTS:
+        return None
+    return {
+        "row": facts["row"],
+        "checks": facts["checks"],
+        "scores": facts.get("scores", {}),
+        "by_fallback": is_by_fallback(facts),
+        "answers": {step: row.get(step) for step in facts["steps"]},
+    }
+
+
+def _changed_answers(old: dict[str, Any], row: Row) -> list[tuple[str, str, str]]:
+    steps = [step for step in old | row["_forge"]["steps"] if old.get(step) != row.get(step)]
+    answers = []
+    for step in steps[:_MOST_ANSWERS]:
+        texts = [as_text(old.get(step)), as_text(row.get(step))]
+        # Long answers often start alike, so they are shown from just before they part.
+        start = len(list(takewhile(bool, map(str.__eq__, *texts, strict=False)))) - _ANSWER_CHARS // 4
+        if start > 0 and max(map(len, texts)) > _ANSWER_CHARS:
+            texts = [f"…{text[start:]}" for text in texts]
+        was, now = (one_line(text[: _ANSWER_CHARS * 4], _ANSWER_CHARS) for text in texts)
+        answers.append((one_line(step), was, now))
+    return answers
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import sys
+from array import array
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from itertools import islice
@@ -37,16 +38,19 @@ class CheckedInput(Struct):
     key: str | None
     is_whole: bool
     """No row was left out by a limit or a sample."""
+    exploded_from: array[int]
+    """For each row that `explode` made, the number of the row that it came from."""
 
 
 def check_input(spec: InputSpec, pipeline: Pipeline, scratch: Path, limit: int | None) -> CheckedInput:
     file = RowFile(scratch / "input.jsonl")
     columns: dict[str, Any] = {}
     count, encode = 0, json.Encoder().encode
+    sources = array("I")
     try:
         rows: Iterator[Row] = map(_without_bookkeeping, read_rows(spec, pipeline, scratch))
         if spec.explode:
-            rows = _exploded(rows, spec, pipeline)
+            rows = _exploded(rows, spec, pipeline, sources)
         with file.path.open("wb") as copy:
             for count, row in enumerate(islice(rows, limit), 1):
                 line = encode(row)
@@ -64,7 +68,7 @@ def check_input(spec: InputSpec, pipeline: Pipeline, scratch: Path, limit: int |
         raise UsageError(f"{'the input' if spec.path in (None, '-') else spec.path} has no rows")
     columns.pop(EARLIER_ERROR, None)
     key = _checked_key(spec.key, file, list(columns)) if spec.key else None
-    return CheckedInput(file, count, list(columns), key, limit is None or count < limit)
+    return CheckedInput(file, count, list(columns), key, limit is None or count < limit, sources)
 
 
 def _without_bookkeeping(row: Row) -> Row:
@@ -89,11 +93,12 @@ def _without_bookkeeping(row: Row) -> Row:
     return row
 
 
-def _exploded(rows: Iterator[Row], spec: InputSpec, pipeline: Pipeline) -> Iterator[Row]:
+def _exploded(rows: Iterator[Row], spec: InputSpec, pipeline: Pipeline, sources: array[int]) -> Iterator[Row]:
     wanted = {name for expression in spec.explode.values() for name in expression.names}
     empty = 0
     for number, row in enumerate(rows, 1):
         if EARLIER_ERROR in row:
+            sources.append(number)
             yield {**dict.fromkeys(spec.explode), **row}
             continue
         names = {**pipeline.functions, **pipeline.constants, "row": row}
@@ -110,6 +115,7 @@ def _exploded(rows: Iterator[Row], spec: InputSpec, pipeline: Pipeline) -> Itera
             raise UsageError(f"explode, row {number}: the lists are not of one length")
         empty += not lists[0]
         for items in zip(*lists, strict=True):
+            sources.append(number)
             yield row | dict(zip(spec.explode, items, strict=True))
     if empty:
         log.warning("explode: %d rows have an empty list and give no row", empty)

@@ -98,7 +98,7 @@ class Publisher:
         except OSError as error:
             raise SetupError(f"cannot write the rows: {error.strerror or error}") from None
         if self._job.share and self.shard_writer:
-            summary.shard = self._job.share.note
+            summary.shard, summary.comparisons = self._job.share.note, []
             for combination in summary.combinations:
                 combination.may_fail = self._job.pipeline.may_fail(self._job.checked_input.count)
             self.shard_writer.end(rows, summary)
@@ -198,6 +198,7 @@ class UnfitRows:
         fitted.replace(rows.path)
         counted = tally.summary()
         summary.combinations, summary.causes = counted.combinations, counted.causes
+        summary.comparisons = counted.comparisons
 
     def before(self, echo: Echo) -> Echo:
         """Rows are printed before the files are written, and must agree with them."""

@@ -53,6 +53,8 @@ class RowQueue:
         self._later = job.items()
         self._rounds = iter([job.size] if rounds is None else rounds)
         self._sinks = sinks
+        is_measured = job.pipeline.checks or job.pipeline.scores
+        self._exploded_from = job.checked_input.exploded_from if is_measured else ()
         self._running: dict[int, RowRun] = {}
 
     async def run(self, scheduler: Scheduler, give_up: asyncio.Event) -> None:
@@ -94,6 +96,8 @@ class RowQueue:
     def finish(self, place: int, row: Row, reused: int) -> None:
         del self._running[place]
         self.scope.usage.reused += reused
+        if self._exploded_from:
+            row["_forge"]["exploded_from"] = self._exploded_from[row["_forge"]["row"] - 1]
         for sink in self._sinks:
             sink.add(place, row)
         if self.session.observers:

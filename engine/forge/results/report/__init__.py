@@ -19,8 +19,9 @@ from forge.core.formats import RowFile
 from forge.core.summary import CheckResult, Summary
 from forge.core.text import counted, one_line, printable
 from forge.results.gates import verdict_of
+from forge.results.rankings import HEADINGS, rankings
 from forge.results.report.rows import RowScan, listed_rows
-from forge.results.text import label
+from forge.results.text import change_of, cost_of, figure, label, score_change_of, score_of
 
 _PACKAGE = "forge.results.report"
 _MOST_SERIES = 12
@@ -45,6 +46,8 @@ def report_pieces(summary: Summary, rows: RowFile | str) -> Iterator[str]:
         summary=summary,
         name=Path(summary.pipeline).name,
         verdict=verdict_of(summary),
+        rankings=list(rankings(summary)),
+        ranking_headings=HEADINGS,
         causes={(each.step, each.code): f"{each.code} {each.step or ''}" for each in summary.causes},
         outcomes=scan.outcomes,
         listed=scan.listed,
@@ -69,10 +72,13 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(
+        change_of=change_of,
         check_rate=check_rate,
+        cost_of=cost_of,
         counted=counted,
         dollars=dollars,
         duration=duration,
+        figure=figure,
         label=label,
         line=one_line,
         number=number,
@@ -80,6 +86,8 @@ def _environment() -> Environment:
         place=place,
         points=points,
         printable=lambda text: printable(text.replace("\r\n", "\n")),
+        score_change_of=score_change_of,
+        score_of=score_of,
     )
     environment.globals.update(duration=duration, number=number)
     return environment
