@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -188,14 +188,27 @@ def _append_markdown(summary: Summary, page: Path) -> None:
         log.warning("cannot add to GITHUB_STEP_SUMMARY, %s: %s", page, error.strerror)
 
 
+def _max_drop(text: str) -> MaxDrop:
+    if text == "chance":
+        return "chance"
+    with suppress(ValueError):
+        if 0 <= float(text) <= 1:
+            return float(text)
+    raise ValueError(f"{text} is neither a number from 0 to 1 nor chance")
+
+
 @click.command()
 @click.argument("old", type=FILE)
 @click.argument("new", type=FILE)
 @click.option("--key", "keys", multiple=True, metavar="COLUMN", help="Match rows on this; may be repeated.")
 @click.option(
-    "--max-drop", default="0", metavar="SHARE", help="How far a check's rate may fall: 0 to 1, or chance."
+    "--max-drop",
+    type=_max_drop,
+    default="0",
+    metavar="SHARE",
+    help="How far a check's rate may fall: 0 to 1, or chance.",
 )
-def diff(old: Path, new: Path, keys: tuple[str, ...], max_drop: str) -> None:
+def diff(old: Path, new: Path, keys: tuple[str, ...], max_drop: MaxDrop) -> None:
     """Compare the checks and scores in two runs' JSONL output."""
     from forge.core.text import one_line
     from forge.results.gates import baseline_gate
@@ -207,13 +220,8 @@ def diff(old: Path, new: Path, keys: tuple[str, ...], max_drop: str) -> None:
         for line in answer_lines(flip):
             click.echo(line)
 
-    allowed: MaxDrop = "chance"
-    if max_drop != "chance":
-        context = click.get_current_context()
-        option = next(each for each in context.command.params if each.name == "max_drop")
-        allowed = click.FloatRange(0, 1).convert(max_drop, option, context)
     spool_streams()
-    overlap, comparisons = baseline.diff(old, new, list(keys), allowed, show)
+    overlap, comparisons = baseline.diff(old, new, list(keys), max_drop, show)
     click.echo(overlap_of(overlap))
     held = True
     for matrix, by_check in comparisons:

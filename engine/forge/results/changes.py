@@ -23,6 +23,7 @@ class ComparedScore(NamedTuple):
     change: ScoreChange
     """Its settings, which each combination copies."""
     lists_flips: bool = True
+    """False where it is not known which of true and false is the worse, or another entry lists them."""
 
 
 class Changes:
@@ -31,7 +32,11 @@ class Changes:
         matrices: list[dict[str, Any]],
         checks: Mapping[str, MaxDrop],
         scores: Mapping[str, ComparedScore],
+        *,
+        only_counts: bool = False,
     ) -> None:
+        """With `only_counts`, it finds how much there is to compare, and is never finished."""
+        self.only_counts = only_counts
         self._scores = scores
         self._of_checks = [
             {name: Comparison(drop, Rate(), Rate()) for name, drop in checks.items()} for _ in matrices
@@ -76,7 +81,7 @@ class Changes:
                 and (passes := _flip(measure, change, before, after)) is not None
             ):
                 yield _flipped(name, change, passes)
-        if not new.get("is_to_come"):
+        if not self.only_counts:
             key = self._counts[side] = self._counts[side] + 1
             self._rows.add(key, 2 * side, old, new)
             self._rows.add(key, 2 * side + 1, new, new)
@@ -84,9 +89,9 @@ class Changes:
     def finish(self) -> None:
         """Works out the figures and tests, once every row is in."""
         measures = {name: Measure(name, is_check=True) for name in self._of_checks[0]}
-        for name, (measure, change, lists_flips) in self._scores.items():
+        for name, (measure, settings, lists_flips) in self._scores.items():
             has_worse_value = lists_flips and self._rows.is_boolean(measure.name)
-            measures[name] = replace(measure, failure=change.lower_is_better if has_worse_value else None)
+            measures[name] = replace(measure, failure=settings.lower_is_better if has_worse_value else None)
         pairs = [
             (side, change, measures[name], Pair(measures[name].aggregate, is_exploded=self._rows.is_exploded))
             for side, (_, changes) in enumerate(self.comparisons)

@@ -23,7 +23,9 @@ def rankings(summary: Summary) -> Iterator[Ranking]:
     for name, group in groupby(summary.comparisons, lambda each: each.name):
         contrasts = list(group)
         best = by_matrix[repr(contrasts[0].a)]
-        rows = [(label(best.matrix), _value(best, name), "", "", "", "best", cost_of(best))]
+        rows: list[tuple[str, ...]] = [
+            (label(best.matrix), _value(best, name), "", "", "", "best", cost_of(best))
+        ]
         rows += [_row(each, by_matrix[repr(each.b)]) for each in contrasts]
         yield Ranking(f"{one_line(name)}: {_headline(contrasts)}", rows)
 

@@ -107,8 +107,8 @@ def _allowance(change: Comparison | ScoreChange, is_share: bool, worse: str = "f
     elif change.max_drop is not None:
         parts.append(f"may {worse} {amount(change.max_drop, is_share)}")
         if not change.held and (change.drop or 0) > change.max_drop and change.p is not None:
-            is_noise = change.p / 2 > ALPHA
-            parts.append(f"`max_drop: chance` would {'allow it' if is_noise else 'count it as real'}")
+            outcome = "would allow it" if change.p / 2 > ALPHA else "allows only what chance explains"
+            parts.append(f"`max_drop: chance` {outcome}")
     return "; ".join(parts)
 
 

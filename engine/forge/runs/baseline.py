@@ -62,7 +62,7 @@ class Baseline:
             path, job.pipeline.config.plugins, [key] if key else job.checked_input.columns
         )
         try:
-            overlap, changes = self._compare(self._rows_to_come())
+            overlap, changes = self._compare(self._rows_to_come(), only_counts=True)
             matching = (
                 f"'{key}'" if key else "all their input values; `input.key` can name one column instead"
             )
@@ -87,7 +87,7 @@ class Baseline:
         """Each item's results in the baseline; None if it has none to be compared with."""
         return self._earlier.facts_for(item.row | {"_forge": {"matrix": item.graph.matrix}} for item in items)
 
-    def _compare(self, rows: Iterable[Row]) -> tuple[Overlap, Changes]:
+    def _compare(self, rows: Iterable[Row], *, only_counts: bool = False) -> tuple[Overlap, Changes]:
         pipeline = self._job.pipeline
         is_right = pipeline.config.plugins.builtin("aggregates", "accuracy")().per_row
         scores = {
@@ -98,7 +98,12 @@ class Baseline:
             for score in pipeline.scores
         }
         matrices = [variant.matrix for variant in pipeline.variants]
-        changes = Changes(matrices, {check.name: check.max_drop for check in pipeline.checks}, scores)
+        changes = Changes(
+            matrices,
+            {check.name: check.max_drop for check in pipeline.checks},
+            scores,
+            only_counts=only_counts,
+        )
         lists = (len(pipeline.checks) + len(scores)) * len(matrices)
         keep = partial(_keep, max(1, min(_MOST_FLIPS, _MOST_FLIPS_IN_ALL // lists)))
         return self._earlier.compare(rows, changes, lambda place, _: place % len(matrices), keep), changes
@@ -107,7 +112,7 @@ class Baseline:
         for number, row in enumerate(self._job.checked_input.rows, 1):
             for variant in self._job.pipeline.variants:
                 facts = {"row": number, "status": "ok", "checks": {}, "matrix": variant.matrix, "steps": {}}
-                yield row | {"_forge": facts | {"is_to_come": True}}
+                yield row | {"_forge": facts}
 
     def close(self) -> None:
         self._earlier.close()
@@ -143,7 +148,7 @@ def require_overlap(overlap: Overlap, comparisons: Comparisons, matching: str) -
                 raise UsageError(Problem(message, overlap.path, hint=f"Make a new baseline. {matching}"))
 
 
-def _keep(most: int, row: Row, name: str, comparison: Comparison, flip: Flip) -> None:
+def _keep(most: int, row: Row, name: str, comparison: AnyChange, flip: Flip) -> None:
     comparison.flips.insert(len(comparison.flips) if flip.passes else comparison.broke - 1, flip)
     del comparison.flips[most:]
 
@@ -302,7 +307,7 @@ class EarlierRun:
                     continue
                 overlap.matched += 1
                 for name, change, passes in changes.add(side_of(place, row), old, facts):
-                    if not facts.get("is_to_come"):
+                    if not changes.only_counts:
                         answers = _changed_answers(old["answers"], row)
                         on_flip(
                             row,

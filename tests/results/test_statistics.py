@@ -1,0 +1,103 @@
+"""Tests against SciPy, and error rates by simulation."""
+
+import random
+from functools import partial
+
+import pytest
+from pytest import approx
+
+from forge.results import statistics
+from forge.results.paired import Pair
+from forge_plugins.aggregates import AGGREGATES
+
+stats = pytest.importorskip("scipy.stats")
+TRIALS = 200
+AT_MOST_5_PERCENT = stats.binom.ppf(0.999, TRIALS, 0.05)
+
+
+@pytest.fixture(autouse=True)
+def _fewer_resamples(monkeypatch):
+    monkeypatch.setattr(statistics, "_RESAMPLES", 200)
+
+
+def test_mcnemar_is_the_exact_binomial_test():
+    rng = random.Random(0)
+    for size in (3, 30, 3000, 100_000):
+        for _ in range(20):
+            ours = rng.binomialvariate(size, 0.5 + 1 / size**0.5 / 2)
+            assert statistics.mcnemar(ours, size - ours) == approx(stats.binomtest(ours, size).pvalue)
+    assert statistics.mcnemar(0, 0) == 1
+
+
+def test_holm():
+    assert statistics.holm([0.04, 0.01, 0.03, 0.005], 4) == approx([0.06, 0.03, 0.06, 0.02])
+    assert statistics.holm([0.3, 0.01], 6) == approx([1, 0.06])
+
+
+def paired(aggregate, blocks, is_exploded=False):
+    pair = Pair(aggregate := AGGREGATES[aggregate](), is_exploded=is_exploded)
+    for sides in blocks:
+        pair.add(*(list(map(aggregate.per_row or (lambda row: row), side)) for side in sides))
+    return pair
+
+
+def flags(rng):
+    ease = rng.random()
+    return [[rng.random() < ease] for _ in "ab"]
+
+
+def skewed(rng, rows=1):
+    sizes = [rng.lognormvariate(0, 1) for _ in range(rows)]
+    return [[size * rng.lognormvariate(0, 0.5) for size in sizes] for _ in "ab"]
+
+
+def ratings(rng):
+    return [[rng.choice([3, 4, 4, 5, 3])] for _ in "ab"]
+
+
+def labels(rng):
+    expected = rng.choice("aaabbc")
+    return [[(expected if rng.random() < 0.6 else rng.choice("abc"), expected)] for _ in "ab"]
+
+
+def exploded(rng):
+    return [[rng.random() < 0.6] * 10 for _ in "ab"]
+
+
+@pytest.mark.parametrize(
+    ("aggregate", "block"),
+    [
+        ("mean", flags),
+        ("mean", skewed),
+        ("mean", exploded),
+        ("median", ratings),
+        ("p95", partial(skewed, rows=5)),
+        ("macro_f1", labels),
+        ("kappa", labels),
+    ],
+    ids=lambda each: each if isinstance(each, str) else getattr(each, "__name__", "skewed"),
+)
+def test_equal_sides_are_told_apart_at_most_5_times_in_100(aggregate, block):
+    rng, different, worse, uncovered = random.Random(0), 0, 0, 0
+    for _ in range(TRIALS):
+        found = paired(aggregate, [block(rng) for _ in range(30)], block is exploded).difference
+        different += found.p <= 0.05
+        worse += found.one_sided(upwards=False) <= 0.05
+        uncovered += not found.interval[0] <= 0 <= found.interval[1]
+    print(f"of {TRIALS}: {different} different, {worse} worse, {uncovered} outside the interval")
+    assert max(different, worse, uncovered) <= AT_MOST_5_PERCENT
+
+
+def test_the_best_of_equal_combinations_wins_at_most_5_times_in_100():
+    rng, wins = random.Random(0), 0
+    for _ in range(2000):
+        best, *others = sorted((rng.getrandbits(300) for _ in range(6)), key=int.bit_count, reverse=True)
+        ps = [statistics.mcnemar((best & ~each).bit_count(), (each & ~best).bit_count()) for each in others]
+        wins += min(statistics.holm(ps, 15)) <= 0.05
+    print(f"of 2000: {wins} wins")
+    assert 0 < wins <= 100
+
+
+def test_a_plain_difference_has_a_p_that_survives_many_pairs():
+    rng = random.Random(0)
+    assert paired("mean", [[[rng.gauss(1, 1)], [rng.gauss(0, 1)]] for _ in range(200)]).difference.p < 1e-6
