@@ -61,7 +61,7 @@ def test_labels_agree_with_scikit_learn(score):
     assert result["macro_f1"] == approx(result["value"])
     assert result["accuracy"] == approx(metrics.accuracy_score(expected, given))
     assert result["kappa"] == approx(metrics.cohen_kappa_score(expected, given))
-    table = metrics.precision_recall_fscore_support(expected, given, labels=labels)
+    table = metrics.precision_recall_fscore_support(expected, given, labels=labels, average=None)
     for key, column in zip(("precision", "recall", "f1", "n"), table, strict=True):
         assert [result["labels"][label][key] for label in labels] == approx(list(column))
     confusion = [[result["confusion"][want].get(got, 0) for got in labels] for want in labels]

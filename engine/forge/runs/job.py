@@ -20,9 +20,10 @@ from forge.pipeline.config import read_config
 from forge.pipeline.load import compile_pipeline
 from forge.pipeline.model import InputSpec, Pipeline
 from forge.pipeline.names import ROW, Binder, Binding
-from forge.runs.inputs import CheckedInput, check_input
+from forge.runs.inputs import EARLIER_ERROR, CheckedInput, check_input
 from forge.runs.row import Graph, WorkItem, graphs_of
 from forge.runs.sample import Sample
+from forge.runs.scoring import try_scores
 from forge.runs.shards import Shard, Share, take_share
 from forge.runs.tables import read_tables
 from forge.runs.trials import try_filters
@@ -197,6 +198,10 @@ def open_job(options: JobOptions) -> Iterator[Job]:
         assert checked_input is not None
         try_filters(pipeline, binding, checked_input)
         graphs = graphs_of(pipeline, binding)
+        numbered = enumerate(checked_input.rows, 1)
+        named = ((number, graphs[0].names_for(row)) for number, row in numbered if EARLIER_ERROR not in row)
+        try_scores(pipeline, named, pipeline.may_fail(checked_input.count))
+        document.raise_problems()
         sample = None
         if options.is_drawn:
             try:

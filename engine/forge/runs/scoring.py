@@ -1,11 +1,14 @@
 """One row's own values for the pipeline's scores: its `_forge.scores` and `_forge.slices`."""
 
 import re
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterable, Set
 from typing import Any
 
+from msgspec.structs import replace
+
 from forge.core.errors import CallError, ErrorCode
-from forge.pipeline.model import Score
+from forge.pipeline.model import Pipeline, Score
+from forge.pipeline.steps import CompiledStep
 from forge.templating.compiler import Expression
 from forge.templating.values import NeedsSkippedStep, shown
 
@@ -17,6 +20,8 @@ _KINDS = {str: "text", int: "number", float: "number", bool: "boolean", list: "l
 _NUMBERS = frozenset({int, float, bool, type(None)})
 _LARGEST = 1e100
 """Sums and squares of numbers below this stay finite."""
+_TRIED_ROWS = 100
+_STAND_INS = {"string": "…", "integer": 0, "number": 0, "boolean": False, "array": []}
 
 
 def _reader(expression: Expression) -> Callable[[Names], Any]:
@@ -86,6 +91,41 @@ class Scorer:
                 if any(source in score.by and score.name in values for score, *_ in self._scores):
                     fault = fault or (f"scores.{name}", error)
         return {"scores": values, "slices": slices}, fault
+
+
+def try_scores(pipeline: Pipeline, rows: Iterable[tuple[int, Names]], may_fail: int) -> None:
+    """Tries the first rows' columns, and the types that schemas promise. Problems go to the document."""
+    steps, trials = pipeline.variants[0].steps, []
+    for score in pipeline.scores:
+        if score.when is None or score.when.names.isdisjoint(steps):
+            by = {source: each for source, each in score.by.items() if each.names.isdisjoint(steps)}
+            trials.append((Scorer([replace(score, by=by)]), _promised(score, steps)))
+    failed = 0
+    for tried, (number, names) in enumerate(rows if trials else ()):
+        faults = (scorer.facts(names | given, steps.keys() - given.keys())[1] for scorer, given in trials)
+        if found := [fault for fault in faults if fault]:
+            failed += 1
+        if failed > may_fail:
+            for where, error in found:
+                pipeline.config.document.report(tuple(where.split(".", 1)), f"row {number}: {error.message}")
+        if failed > may_fail or tried >= _TRIED_ROWS:
+            return
+
+
+def _promised(score: Score, steps: dict[str, CompiledStep]) -> Names:
+    """A stand-in for the step whose field the score reads, if its schema gives that field one type."""
+    name, *fields = score.value.source.split(".")
+    step = steps.get(name) if fields and _PATH.fullmatch(score.value.source) else None
+    if step is None or step.schema is None or (score.expected and name in score.expected.names):
+        return {}
+    schema: Any = step.schema.schema
+    for field in fields:
+        schema = schema.get("properties", {}).get(field) if isinstance(schema, dict) else None
+    if not isinstance(schema, dict) or (value := _STAND_INS.get(str(schema.get("type")))) is None:
+        return {}
+    for field in reversed(fields):
+        value = {field: value}
+    return {name: value}
 
 
 def _refusal(message: str) -> CallError:
