@@ -253,6 +253,21 @@ def test_the_budget_holds_across_workers(start, pipeline, write, fake_server, tm
     assert {row["_forge"]["error"]["code"] for row in rows if row["second"] is None} == {"BUDGET"}
 
 
+def test_workers_search_a_corpus_and_reduce_what_they_find(start, pipeline, write, fake_server):
+    server = fake_server(lambda call: str(sum(map(int, call.prompt.split()))), kind="llama-server")
+    write("corpus.jsonl", [{"n": n, "text": "odd" if n % 2 else "even"} for n in range(10)])
+    pipeline(
+        """
+        input: [{q: odd}, {q: even}]
+        steps:
+          found: {uses: retrieve, with: {query: "{{ q }}", from: corpus.jsonl}}
+          total: {reduce: found | map(attribute='n'), batch_size: 3, prompt: "{{ items | join(' ') }}"}
+        """,
+        server,
+    )
+    assert [row["total"] for row in rows_in(finished(start())[0])] == ["25", "20"]
+
+
 def test_an_outage_leaves_rows_pending(start, pipeline, write, fake_server, tmp_path):
     write("rows.jsonl", numbered(20))
     pipeline(TWO_STEPS + "max_outage: 0", fake_server(Failure(503)), retries=0)
