@@ -201,3 +201,21 @@ def test_the_app_fails_its_baseline_once_it_loses_its_notes(example, fake_server
     with forge.Client(pipeline("", fake_server(lambda call: call.system))) as client:
         assert exit_code(2, "-o", "before.jsonl") == 0
         assert [exit_code(notes, "--baseline", "before.jsonl") for notes in (3, 0)] == [0, 1]
+
+
+def test_the_prompt_that_lists_the_intents_wins(example, fake_server):
+    right = dict(csv.reader(Path("data/intents.csv").read_text().splitlines()))
+    server = fake_server(
+        lambda call: {"intent": right[call.prompt] if "one of these" in call.system else "forgot_pin"}
+    )
+    result = example("intents", server)
+    assert result.exit_code == 0
+    assert "prompt=listed is better than prompt=bare, by 0.9" in result.stderr
+
+
+def test_pass_at_k_counts_a_try_with_no_number_as_wrong(example, fake_server, write):
+    write("set.jsonl", [{"question": "Q", "answer": "So 2 * 750 = 1500.\n#### 1,500"}])
+    server = fake_server(lambda call: {1: "2 * 750 is 1,500.", 2: "I cannot say."}.get(call.body["seed"], "7"))
+    assert example("pass-at-k", server, "-i", "set.jsonl", "-o", "rows.jsonl").exit_code == 0
+    assert lines("rows.jsonl")[0]["_forge"]["scores"] == {"pass@1": 0.25, "pass@4": 1}
+    assert example("pass-at-k", server).exit_code == 0
