@@ -63,7 +63,9 @@ def lay_out(folder: Path, rows: int, url: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=100_000, help="output rows, a quarter in each combination")
+    parser.add_argument(
+        "--rows", type=int, default=100_000, help="output rows, a quarter in each combination"
+    )
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     run = [Forge().program[0], "run", "--summary", "summary.json"]

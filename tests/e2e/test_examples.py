@@ -215,7 +215,9 @@ def test_the_prompt_that_lists_the_intents_wins(example, fake_server):
 
 def test_pass_at_k_counts_a_try_with_no_number_as_wrong(example, fake_server, write):
     write("set.jsonl", [{"question": "Q", "answer": "So 2 * 750 = 1500.\n#### 1,500"}])
-    server = fake_server(lambda call: {1: "2 * 750 is 1,500.", 2: "I cannot say."}.get(call.body["seed"], "7"))
+    server = fake_server(
+        lambda call: {1: "2 * 750 is 1,500.", 2: "I cannot say."}.get(call.body["seed"], "7")
+    )
     assert example("pass-at-k", server, "-i", "set.jsonl", "-o", "rows.jsonl").exit_code == 0
     assert lines("rows.jsonl")[0]["_forge"]["scores"] == {"pass@1": 0.25, "pass@4": 1}
     assert example("pass-at-k", server).exit_code == 0
