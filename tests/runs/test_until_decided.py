@@ -116,11 +116,76 @@ def test_a_fall_from_the_baseline_is_decided(decide, run, server, wrong, broken,
     assert summary["combinations"][0]["checks"]["right"]["baseline"]["held"] is (exit_code == 0)
 
 
+ACCURACY = """predicted: answer, expected: "'yes'", """
+RIGHT, WRONG = "value: answer == 'yes', ", "value: answer == 'no', "
+
+
+@pytest.mark.parametrize(
+    ("score", "held"),
+    [
+        (ACCURACY + "min: 0.7", True),
+        (ACCURACY + "min: 0.99", False),
+        (RIGHT + "min: 0.7, when: id % 2 == 0", True),
+        (WRONG + "max: 0.3", True),
+        (WRONG + "max: 0.01", False),
+        (RIGHT + "min: 0.1, max: 0.7", False),
+    ],
+)
+def test_accuracy_and_means_of_booleans_are_decided(decide, score, held):
+    result, summary = decide(PIPELINE + f"scores:\n  s: {{{score}}}")
+    assert (result.exit_code, summary["selection"]["stopped_early"]) == (0 if held else 1, True)
+    assert summary["combinations"][0]["scores"]["s"]["held"] is held
+
+
+@pytest.mark.parametrize("score", [ACCURACY + "aggregate: macro_f1, min: 0.1", "value: id / 600, min: 0.1"])
+def test_any_other_gate_needs_every_row_unless_another_fails(decide, tmp_path, score):
+    scores = f"scores:\n  s: {{{score}}}"
+    result, summary = decide(gated(right(0.5)) + scores)
+    assert (result.exit_code, len(result.rows), summary["selection"]["need_every_row"]) == (0, ROWS, ["s"])
+    assert "needs every row for: s" in result.stderr
+    result, summary = decide(gated(right(0.99)) + scores)
+    assert (result.exit_code, summary["combinations"][0]["scores"]["s"]["held"]) == (1, None)
+    assert "OPEN s" in result.stderr
+    assert ElementTree.parse(tmp_path / "j.xml").getroot().get("skipped") == "1"
+
+
+@pytest.mark.parametrize("score", [ACCURACY + "max_drop: 0.1", WRONG + "max: 1, max_drop: 0.1"])
+@pytest.mark.parametrize(("broken", "exit_code"), [(0, 0), (200, 1)])
+def test_a_scores_fall_from_the_baseline_is_decided(decide, run, server, wrong, score, broken, exit_code):
+    text = PIPELINE + f"scores:\n  s: {{{score}}}"
+    run(text, server, "-o", "old.jsonl")
+    wrong.update(range(ROWS - broken, ROWS))
+    result, _ = decide(text, "--baseline", "old.jsonl")
+    assert (result.exit_code, len(result.rows) < ROWS / 4) == (exit_code, True)
+
+
+def test_a_score_that_was_of_another_kind_in_the_baseline_is_refused(decide, run, server):
+    run(gated(right(0)) + "scores: {s: answer == 'yes'}", server, "-o", "old.jsonl")
+    text = gated(right(0, ", max_drop: 1")) + f"scores:\n  s: {{{ACCURACY}max_drop: 0.1}}"
+    result, _ = decide(text, "--baseline", "old.jsonl")
+    assert (result.exit_code, "the score 's'" in result.stderr) == (2, True)
+
+
+def test_a_gate_on_chance_needs_every_row(decide, run, server):
+    text = gated(right(0.1, ", max_drop: chance"))
+    run(text, server, "-o", "old.jsonl", "--sample", "80")
+    result, summary = decide(text, "--baseline", "old.jsonl", "--sample", "80")
+    assert (result.exit_code, len(result.rows)) == (0, 80)
+    assert summary["selection"]["need_every_row"] == ["right against the baseline"]
+
+
 def test_too_many_failed_rows_end_it(decide, fake_server):
     failing = fake_server(lambda call: Failure(400, "no") if int(call.prompt) % 4 == 0 else "yes")
     result, summary = decide(gated(right(0.75)), server=failing)
     assert (result.exit_code, summary["rows"]) == (3, 16)
     assert "too many of them failed" in result.stderr
+
+
+def test_an_early_failed_row_does_not_fail_a_run_that_allows_it(decide, run, server, fake_server):
+    first = run(PIPELINE, server, "--sample", "1").rows[0]["id"]
+    failing = fake_server(lambda call: Failure(400, "no") if int(call.prompt) == first else "yes")
+    result, summary = decide(gated(right(0.3)) + "max_failed_rows: 1%", server=failing)
+    assert (result.exit_code, summary["failed"], summary["rows"]) == (0, 1, 112)
 
 
 def test_a_spent_budget_is_no_verdict(decide):

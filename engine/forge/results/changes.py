@@ -70,7 +70,7 @@ class Changes:
             change.rows += 1
             if measure.name not in old["scores"]:
                 continue
-            if not _fits(measure, before := old["scores"][measure.name]):
+            if not fits(measure, before := old["scores"][measure.name]):
                 del old["scores"][measure.name]  # It was another kind of score then.
                 continue
             change.n += 1
@@ -118,7 +118,7 @@ def _flipped(name: str, change: AnyChange, passes: bool) -> tuple[str, AnyChange
     return name, change, passes
 
 
-def _fits(measure: Measure, entry: Any) -> bool:
+def fits(measure: Measure, entry: Any) -> bool:
     if not (measure.has_expected and isinstance(entry, dict)):
         return not (measure.has_expected or isinstance(entry, dict))
     kinds = {type(entry[key]) is list for key in ("predicted", "expected") if entry[key] is not None}
@@ -131,7 +131,7 @@ def _flip(measure: Measure, change: ScoreChange, before: Any, after: Any) -> boo
     if measure.has_expected:
         assert measure.is_right is not None
         was, now = (
-            _fits(measure, each) and measure.is_right((each["predicted"], each["expected"]))
+            fits(measure, each) and measure.is_right((each["predicted"], each["expected"]))
             for each in (before, after)
         )
     elif {type(before), type(after)} <= {bool, type(None)}:

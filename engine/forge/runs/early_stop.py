@@ -5,99 +5,55 @@ the rows depend on which reply came first.
 """
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from itertools import repeat
-from typing import Any, NamedTuple, Protocol
 
 from msgspec import json
 
 from forge.core.errors import Problem, UsageError
 from forge.core.formats import Row
-from forge.core.summary import Combination, Rate, Summary
+from forge.core.summary import ScoreChange, ScoreResult, Summary
 from forge.results.tally import Tally
 from forge.results.text import every_row_note
 from forge.runs.baseline import Baseline
 from forge.runs.job import Job
+from forge.runs.margins import Facts, Gate, NotARate, Result, gates_of
 from forge.runs.sequential import ERROR, SumTest, round_ends
 from forge.store.scratch import scratch_db
 
 log = logging.getLogger("forge")
 
-Facts = dict[str, Any]
-Outcome = Callable[[Facts], bool | None]
-"""Whether a row counts for a rate or against it; None if it is left out."""
 
+class _GateTest:
+    def __init__(self, gate: Gate, rows: int, error: float) -> None:
+        self.gate = gate
+        self._tests = [(each, SumTest(rows, each.low, each.high, error)) for each in gate.margins]
 
-class _Result(Protocol):
-    is_open: bool
+    def add(self, new: Facts, old: Facts | None) -> None:
+        try:
+            for margin, test in self._tests:
+                test.add(margin.of(new, old))
+        except NotARate:
+            self._tests = []
 
     @property
-    def held(self) -> bool: ...
+    def holds(self) -> bool | None:
+        verdicts = {test.holds for _, test in self._tests}
+        return False if False in verdicts else True if verdicts == {True} else None
 
+    @property
+    def needs_every_row(self) -> bool:
+        """To hold. One that no row can add to may still fail early."""
+        return not self._tests or any(margin.high <= 0 for margin, _ in self._tests)
 
-class _Margin(NamedTuple):
-    """What each row adds to a sum that is at least 0 exactly when the gate holds."""
+    def result_in(self, summary: Summary) -> Result | None:
+        return self.gate.result(summary.combinations[self.gate.combination])
 
-    of: Callable[[Facts, Facts | None], float]
-    """From the row's facts, and those that it has in the baseline."""
-    low: float
-    high: float
-
-
-class _Gate(NamedTuple):
-    name: str
-    combination: int
-    result: Callable[[Combination], _Result | None]
-    margin: _Margin | None
-    """None if only every row can decide it."""
-
-
-def _at_least(outcome: Outcome, rate: float) -> _Margin:
-    return _Margin(lambda new, _: 0 if (met := outcome(new)) is None else met - rate, -rate, 1 - rate)
-
-
-def _within(outcome: Outcome, max_drop: float, whole_old: Rate) -> _Margin:
-    """The old results sum to 0 about their own rate. Subtracting them leaves only what changed as noise."""
-    old_rate = whole_old.rate or 0
-
-    def margin(new: Facts, old: Facts | None) -> float:
-        if old is None:
-            return 0
-        if (was := outcome(old)) is not None:
-            return bool(outcome(new)) - was + max_drop
-        return 0 if (met := outcome(new)) is None else met - old_rate + max_drop
-
-    return _Margin(margin, min(0, max_drop - 1), 1 + max_drop)
-
-
-def _gates(job: Job, baseline: Baseline | None) -> Iterator[_Gate]:
-    count = len(job.graphs)
-    old_rates = {(index, check.name): Rate() for index in range(count) for check in job.pipeline.checks}
-    for place, old in enumerate(baseline.facts_for(job.items()) if baseline else ()):
-        for check in job.pipeline.checks:
-            old_rates[place % count, check.name].count(_passed(check.name, old) if old else None, False)
-    for index in range(count):
-        for number, check in enumerate(job.pipeline.checks):
-            outcome = partial(_passed, check.name)
-            result = partial(lambda n, each: each.checks[n], number)
-            yield _Gate(check.name, index, result, _at_least(outcome, check.min_rate))
-            if baseline:
-                drop = check.max_drop
-                margin = None if drop == "chance" else _within(outcome, drop, old_rates[index, check.name])
-                result = partial(lambda n, each: each.checks[n].baseline, number)
-                yield _Gate(f"{check.name} against the baseline", index, result, margin)
-        for number, score in enumerate(job.pipeline.scores):
-            if score.min is not None or score.max is not None:
-                yield _Gate(score.name, index, partial(lambda n, each: each.scores[n], number), None)
-            if baseline and score.max_drop is not None:
-                result = partial(lambda n, each: each.scores[n].baseline, number)
-                yield _Gate(f"{score.name} against the baseline", index, result, None)
-
-
-def _passed(check: str, facts: Facts) -> bool | None:
-    passed: bool | None = facts["checks"].get(check)
-    return passed
+    def agrees_with(self, summary: Summary) -> bool:
+        result = self.result_in(summary)
+        if result is None or (isinstance(result, ScoreResult | ScoreChange) and not result.is_share):
+            return False
+        return result.held is self.holds
 
 
 class EarlyStop:
@@ -106,33 +62,26 @@ class EarlyStop:
     def __init__(self, job: Job, baseline: Baseline | None) -> None:
         self._job = job
         self._baseline = baseline
-        self._gates = list(_gates(job, baseline))
-        if not self._gates:
+        if not (gates := list(gates_of(job, baseline))):
             hint = "Add a check, or a score with `min` or `max`. --sample N runs a part of the rows."
             raise UsageError(Problem("--until-decided needs a gate to decide", hint=hint))
-        margins = {number: gate.margin for number, gate in enumerate(self._gates) if gate.margin}
-        # A gate that no row can fail cannot be decided wrongly, so it takes no part of the error.
-        error = ERROR / max(1, sum(margin.low < 0 for margin in margins.values()))
-        self._tests = {
-            number: SumTest(job.checked_input.count, margin.low, margin.high, error)
-            for number, margin in margins.items()
-        }
-        slow = (gate.name for gate in self._gates if gate.margin is None or gate.margin.high <= 0)
-        self._need_every_row = list(dict.fromkeys(slow))
+        # A limit that no row can break cannot be decided wrongly, so it takes no part of the error.
+        error = ERROR / max(1, sum(margin.low < 0 for gate in gates for margin in gate.margins))
+        self._tests = [_GateTest(gate, job.checked_input.count, error) for gate in gates]
         self._failed = [0] * len(job.graphs)
-        self._decided: set[int] | None = None
+        self._decided: set[_GateTest] | None = None
         """Once it has stopped early, the gates whose verdict is known."""
+        self._need_every_row: list[str] = []
         self._db = scratch_db("CREATE TABLE done (place INTEGER PRIMARY KEY, number, line)")
 
     def add(self, place: int, row: Row) -> None:
         self._db.execute("INSERT INTO done VALUES (?, ?, ?)", (place, row["_forge"]["row"], json.encode(row)))
 
     def rounds(self) -> Iterator[int]:
-        if self._need_every_row:
-            log.info("%s", every_row_note(self._need_every_row))
         job, done = self._job, 0
         olds = self._baseline.facts_for(job.items()) if self._baseline else repeat(None)
         for rows in round_ends(job.checked_input.count):
+            self._tell_what_needs_every_row()
             end = rows * len(job.graphs)
             yield end - done
             if end == job.size:
@@ -141,10 +90,14 @@ class EarlyStop:
                 yield job.size - end  # Nothing may be counted past a gap, so it ends as any unfinished run.
                 return
             is_lost = max(self._failed) > job.pipeline.may_fail(job.checked_input.count)
-            if is_lost or self._settles(self._known()):
-                confirmed = self._confirmed()
-                if is_lost or self._settles(confirmed):
-                    self._decided = confirmed
+            known = {test for test in self._tests if test.holds is not None}
+            if is_lost or self._settle(known):
+                # Waiting until the figures so far agree keeps the summary from contradicting its verdict.
+                summary = self._summary()
+                known = {test for test in known if test.agrees_with(summary)}
+                # A share of failed rows that is too high so far may not be so in the whole input.
+                if is_lost or (self._settle(known) and not summary.has_too_many_failures):
+                    self._decided = known
                     return
             done = end
 
@@ -164,50 +117,42 @@ class EarlyStop:
         if self._decided is not None:
             summary.selection.stopped_early = True
             summary.selection.rows = summary.combinations[0].rows
-            for number in range(len(self._gates)):
-                if number not in self._decided and (result := self._result(number, summary)):
+            for test in self._tests:
+                if test not in self._decided and (result := test.result_in(summary)):
                     result.is_open = True
 
     def close(self) -> None:
         self._db.close()
 
-    def _count(self, start: int, olds: Iterable[Facts | None]) -> bool:
+    def _tell_what_needs_every_row(self) -> None:
+        names = dict.fromkeys(test.gate.name for test in self._tests if test.needs_every_row)
+        if new := [name for name in names if name not in self._need_every_row]:
+            log.info("%s", every_row_note(new))
+            self._need_every_row += new
+
+    def _count(self, start: int, olds: Iterator[Facts | None]) -> bool:
         """Feeds a round to the tests in the order drawn. False if it has a pending row."""
-        tests = [
-            [
-                (gate.margin, self._tests[number])
-                for number, gate in enumerate(self._gates)
-                if gate.margin and gate.combination == index
-            ]
-            for index in range(len(self._failed))
-        ]
-        lines = self._db.execute("SELECT place, line FROM done WHERE place >= ? ORDER BY place", (start,))
-        for (place, line), old in zip(lines, olds, strict=False):
-            facts, index = json.decode(line)["_forge"], place % len(tests)
+        tests: list[list[_GateTest]] = [[] for _ in self._job.graphs]
+        for test in self._tests:
+            tests[test.gate.combination].append(test)
+        query = "SELECT place, line FROM done WHERE place >= ? ORDER BY place"
+        for place, line in self._db.execute(query, (start,)):
+            facts, old, index = json.decode(line)["_forge"], next(olds), place % len(tests)
             if facts["status"] == "pending":
                 return False
             self._failed[index] += facts["status"] == "failed"
-            for margin, test in tests[index]:
-                test.add(margin.of(facts, old))
+            for test in tests[index]:
+                test.add(facts, old)
         return True
 
-    def _known(self) -> set[int]:
-        return {number for number, test in self._tests.items() if test.holds is not None}
+    def _settle(self, known: set[_GateTest]) -> bool:
+        return len(known) == len(self._tests) or not all(test.holds for test in known)
 
-    def _settles(self, known: set[int]) -> bool:
-        return len(known) == len(self._gates) or not all(self._tests[number].holds for number in known)
-
-    def _confirmed(self) -> set[int]:
-        """The known gates whose figure so far agrees, so that no summary contradicts its verdict."""
+    def _summary(self) -> Summary:
         tally = Tally(self._job.pipeline)
         for place, row in enumerate(self.rows()):
             tally.add(place, row)
         summary = tally.summary()
         if self._baseline:
             self._baseline.judge(self.rows(), summary)
-        results = {number: self._result(number, summary) for number in self._known()}
-        return {number for number, each in results.items() if each and each.held == self._tests[number].holds}
-
-    def _result(self, number: int, summary: Summary) -> _Result | None:
-        gate = self._gates[number]
-        return gate.result(summary.combinations[gate.combination])
+        return summary
