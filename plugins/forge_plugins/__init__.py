@@ -96,6 +96,8 @@ def forge_readers() -> Offers:
         md="formats.text:MarkdownReader",
         xlsx="formats.xlsx:XlsxReader",
         parquet="formats.parquet:ParquetReader",
+        pdf="formats.documents:pdf_reader",
+        docx="formats.documents:docx_reader",
     )
 
 

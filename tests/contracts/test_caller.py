@@ -60,7 +60,7 @@ async def remote(job, store):
         post=SimpleNamespace(remote=local.post), collect=SimpleNamespace(remote=local.collect)
     )
     async with session_of(job, store) as session, asyncio.TaskGroup() as group:
-        with closing(DriverService(actor, session, job.scratch, group, print)):
+        with closing(DriverService(actor, session, job.pipeline.config, group, print)):
             caller = RemoteCaller(channel := Channel(actor, "worker"))
             ends = channel.deliver(), channel.receive(lambda _, *answer: caller.answered(*answer))
             tasks = [group.create_task(each) for each in ends]

@@ -42,7 +42,7 @@ def refuse_binary(start: bytes, source: Source) -> None:
     """Raises UsageError unless a file that begins with `start` is text. Some encodings take any bytes."""
     for signature, kind in _SIGNATURES.items():
         if start.startswith(signature):
-            hint = "Convert it to text, or leave it out."
+            hint = "Give it the extension of its format, convert it to text, or leave it out."
             raise UsageError(Problem(f"this is {kind}, not text", source.name, hint=hint))
     if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return
@@ -54,7 +54,11 @@ def refuse_binary(start: bytes, source: Source) -> None:
 
 
 class Reader(Protocol):
-    """Reads one format. Raises UsageError, with the line, for a file that is bad or ambiguous."""
+    """Reads one format. Raises UsageError, with the line, for a file that is bad or ambiguous.
+
+    If it has `text(source)`, its format is a document. Globs and `read` take that text, and a UsageError
+    from it fails one row.
+    """
 
     def rows(self, source: Source) -> Iterator[Row]:
         """The file's rows, as a stream."""

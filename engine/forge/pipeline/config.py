@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from forge.core import limits
+from forge.core.compression import PackingWriter, UnpackingReader, format_of, packing_of
 from forge.core.errors import Problem, UsageError, suggest
 from forge.core.formats import Reader, Source, Writer
 from forge.core.settings import DEFAULT, Endpoint, Settings, StageChoice
@@ -154,7 +155,9 @@ def _sound_entries(document: Document, key: str) -> dict[str, Any]:
 def _asks_models(data: dict[str, Any]) -> bool:
     steps = data.get("steps")
     return isinstance(steps, dict) and any(
-        isinstance(keys, dict) and "value" not in keys and keys.get("uses") not in ("python", "http")
+        isinstance(keys, dict)
+        and keys.keys().isdisjoint(("value", "read"))
+        and keys.get("uses") not in ("python", "http")
         for keys in steps.values()
     )
 
@@ -192,25 +195,31 @@ def check_served(model: str, config: Config) -> None:
 
 
 def _format_of(path: Path) -> str:
-    if not path.suffix:
+    if not format_of(path):
         raise UsageError(
             Problem(f"{path} has no extension to tell its format", hint="Name it like rows.jsonl.")
         )
-    return path.suffix[1:].lower()
+    return format_of(path)
 
 
-def reader_for(path: Path, plugins: Plugins, format: str | None = None) -> Reader:
+def reader_for(path: Path, plugins: Plugins, format: str | None = None) -> UnpackingReader:
     format = format.lower() if format else _format_of(path)
     with setting_up(f"the {format} reader"):
         reader: Reader = plugins.find("readers", format, "input format")()
-    return reader
+    return UnpackingReader(reader)
 
 
 def writer_for(path: Path, plugins: Plugins) -> Writer:
     format = _format_of(path)
     with setting_up(f"the {format} writer"):
         writer: Writer = plugins.find("writers", format, "output format")()
-    return writer
+    if not (packing := packing_of(path)):
+        return writer
+    if format in ("xlsx", "parquet"):
+        raise UsageError(
+            Problem(f"{path}: {format} is compressed already", hint=f"Take {packing} off the name.")
+        )
+    return PackingWriter(writer, packing)
 
 
 def check_exists(path: Path) -> None:

@@ -15,6 +15,7 @@ from forge.core.values import checked_options
 from forge.core.yaml12 import KeyPath
 from forge.pipeline.asking import ASKING_KEYS, AskerBuilder, Keys
 from forge.pipeline.scope import Scope, Use
+from forge.pipeline.texts import FolderTexts
 from forge.plugins import setting_up
 from forge.steps.answers import AnswerSchema
 from forge.steps.asker import ModelAsker
@@ -22,6 +23,7 @@ from forge.steps.context import Context
 from forge.steps.node import Node
 from forge.steps.outside import AppEndpoint, StoredResults
 from forge.steps.prompt import PromptStep, ValueStep
+from forge.steps.read import ReadStep
 from forge.steps.reduce import ITEMS, ReduceStep
 from forge.templating.compiler import Template
 from forge.templating.values import NeedsSkippedStep, plain
@@ -58,7 +60,9 @@ class StepCompiler:
         self._apps: list[str] = []
         self._results: StoredResults | None = None
         self._kind = "value" if "value" in given else given.get("uses", "prompt")
-        defaults = scope.config.section("defaults") if self._kind != "value" else {}
+        if "read" in given:
+            self._kind = "read"
+        defaults = scope.config.section("defaults") if self._kind not in ("value", "read") else {}
         if self._kind != "prompt":
             defaults = {key: value for key, value in defaults.items() if key in ASKING_KEYS}
         self._keys = Keys().over(defaults, ("defaults",), scope).over(given, self._path, scope)
@@ -71,6 +75,10 @@ class StepCompiler:
             self._refuse_keys_but("value", *_FLOW_KEYS)
             expression = keys.compiled("value", scope.expression, scope)
             action: Any = expression and ValueStep(expression)
+        elif self._kind == "read":
+            self._refuse_keys_but("read", *_FLOW_KEYS)
+            path = keys.compiled("read", scope.value, scope)
+            action = path and ReadStep(path, FolderTexts(scope.config))
         else:
             action = self._asking_step() if "uses" not in keys else self._plugin_step()
         if "min_ok" in self._given and "for_each" not in keys and "samples" not in keys:

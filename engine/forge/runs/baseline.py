@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Struct, json
 
 from forge.core import limits
+from forge.core.compression import format_of
 from forge.core.errors import Problem, SetupError, UsageError, suggest
 from forge.core.formats import Row, Source
 from forge.core.summary import Comparison, Flip, MaxDrop, Overlap, ScoreChange, Summary
@@ -252,7 +253,7 @@ def finished_rows(path: Path, plugins: Plugins) -> Iterator[Row]:
     """The rows of a complete run's JSONL output. Raises UsageError for any other file."""
     hint = "Give the JSONL output of a complete `forge run`."
     check_exists(path)
-    if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet"):
+    if format_of(path) in ("csv", "tsv", "xlsx", "parquet"):
         raise UsageError(Problem("only JSONL output can be compared", str(path), hint=hint))
     number = 0
     try:

@@ -16,12 +16,14 @@ import msgspec
 from msgspec import Struct, json
 
 from forge.core import limits
+from forge.core.compression import UnpackingReader, format_of, packing_by_content
 from forge.core.errors import CallError, Problem, UsageError, suggest
 from forge.core.formats import Row, RowFile, Source
 from forge.core.values import digest, is_too_deep
 from forge.pipeline.config import Config, check_exists, reader_for
 from forge.pipeline.model import InputSpec, Pipeline
 from forge.pipeline.names import columns_for
+from forge.pipeline.texts import TextReaders
 from forge.store.scratch import Occurrences
 from forge.templating.values import plain, shown
 
@@ -78,6 +80,8 @@ def _without_bookkeeping(row: Row) -> Row:
         row["_forge"] = {"status": flat["_forge.status"], "error": {"message": flat.get("_forge.error")}}
     if "_forge" in row:
         earlier = row.pop("_forge")
+        if isinstance(earlier, UsageError):
+            return row | {EARLIER_ERROR: {"step": "input", "code": "STEP", "message": str(earlier)}}
         if isinstance(earlier, dict) and "shard" in earlier:
             raise UsageError("the input is one shard of a job; join the shards with `forge merge` first")
         if not isinstance(earlier, dict) or "status" not in earlier:
@@ -147,8 +151,7 @@ def read_rows(spec: InputSpec, pipeline: Pipeline, scratch: Path) -> Iterator[Ro
     if spec.path is None:
         raise UsageError(Problem("there is no input", hint="Give input a path, or pass -i."))
     if _is_glob(spec) and spec.format:
-        files = (spec.folder / name for name in _matches(spec))
-        return (row for file in files for row in _rows_in(file, str(file), spec, pipeline))
+        return _rows_in({str(file): file for file in input_files(spec)}, spec, pipeline)
     if _is_glob(spec):
         if spec.delimiter or spec.sheet:
             hint = "Set `format` to read the rows of each file."
@@ -162,16 +165,32 @@ def read_rows(spec: InputSpec, pipeline: Pipeline, scratch: Path) -> Iterator[Ro
         path, name = scratch / "stdin.jsonl", "standard input"
         with path.open("wb") as copy:
             shutil.copyfileobj(sys.stdin.buffer, copy)
+        path = path.rename(path.with_name(path.name + packing_by_content(path)))
     else:
         path = spec.folder / spec.path
         name = str(path)
         check_exists(path)
-    return _rows_in(path, name, spec, pipeline)
+    return _rows_in({name: path}, spec, pipeline)
 
 
-def _rows_in(path: Path, name: str, spec: InputSpec, pipeline: Pipeline) -> Iterator[Row]:
-    reader = reader_for(path, pipeline.config.plugins, spec.format)
-    return reader.rows(Source(path, name, spec.encoding, spec.delimiter, spec.sheet))
+def _rows_in(files: dict[str, Path], spec: InputSpec, pipeline: Pipeline) -> Iterator[Row]:
+    """`files` are by their names in messages."""
+    readers: dict[str, UnpackingReader] = {}
+    for name, path in files.items():
+        if (format := spec.format or format_of(path)) not in readers:
+            readers[format] = reader_for(Path(name), pipeline.config.plugins, format)
+        reader, source = readers[format], Source(path, name, spec.encoding, spec.delimiter, spec.sheet)
+        yield from [_text_row(reader, source)] if reader.is_document else reader.rows(source)
+
+
+def _text_row(reader: UnpackingReader, source: Source) -> Row:
+    """A document that cannot be read fails its own row. Any other bad file stops the run."""
+    try:
+        return {"text": reader.text(source)}
+    except UsageError as error:
+        if not reader.is_document:
+            raise
+        return {"text": None, "_forge": error}
 
 
 def _given_rows(spec: InputSpec) -> Iterator[Row]:
@@ -197,11 +216,11 @@ def _matches(spec: InputSpec) -> list[str]:
 
 
 def _file_rows(spec: InputSpec, config: Config, *, with_text: bool) -> Iterator[Row]:
-    home, whole_text = config.folder, config.plugins.builtin("readers", "md")().load
+    home, readers = config.folder, TextReaders(config.plugins)
     for name in _matches(spec):
         file = spec.folder / name
         # A path starts at the pipeline's folder, or `images` would read another file.
         if spec.folder != home and not Path(name).is_absolute():
             name = Path(os.path.relpath(file.parent.resolve() / file.name, home.resolve())).as_posix()
         row = {"path": name}
-        yield row | {"text": whole_text(Source(file, str(file), spec.encoding))} if with_text else row
+        yield row | _text_row(readers.of(file), Source(file, str(file), spec.encoding)) if with_text else row

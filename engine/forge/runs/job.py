@@ -11,6 +11,7 @@ from msgspec import Struct, json
 from msgspec.structs import replace
 
 from forge.core.calls import basis_of
+from forge.core.compression import format_of
 from forge.core.errors import Problem, SetupError, UsageError
 from forge.core.formats import Row, RowFile
 from forge.core.settings import Settings
@@ -228,11 +229,11 @@ def _input_spec(spec: InputSpec, given: str | Iterable[Mapping[str, Any]] | None
         return spec
     if not isinstance(given, str):
         return replace(spec, path=None, rows=given)
-    usual = Path(spec.path or "").suffix[1:].lower()
+    usual = format_of(Path(spec.path or ""))
     if given == "-":
         # A pipe has no name to go by, so it is taken to hold what the pipeline's own input does.
         format = spec.format or (usual if usual and "*" not in (spec.path or "") else None)
         return replace(spec, path="-", rows=None, format=format)
-    if usual and Path(given).suffix[1:].lower() not in ("", usual):
+    if usual and format_of(Path(given)) not in ("", usual):
         spec = replace(spec, format=None, encoding=None, delimiter=None, sheet=None)
     return replace(spec, path=given, rows=None, folder=Path())

@@ -17,7 +17,7 @@ from forge.core.hookspecs import Observer
 from forge.core.yaml12 import KeyPath
 from forge.pipeline.model import Pipeline
 from forge.plugins import Plugins, setting_up
-from forge.steps.context import Session
+from forge.steps.context import Session, TextOf
 from forge.steps.prompt import read_image
 from forge.store.replies import RunKind, Store
 
@@ -86,6 +86,9 @@ class LocalControl:
 
     async def read_image(self, name: object, folder: Path) -> Image:
         return read_image(name, folder)
+
+    async def read_text(self, name: str, text_of: TextOf) -> str:
+        return await text_of(name)
 
     def halt(self, cause: CallError) -> None:
         self._scope.halt()

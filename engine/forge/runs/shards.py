@@ -13,6 +13,7 @@ from msgspec import MsgspecError, Struct, field, json
 from msgspec.structs import asdict, replace
 
 from forge.core import limits
+from forge.core.compression import unpacked_name
 from forge.core.errors import Problem, UsageError
 from forge.core.formats import Row, RowFile
 from forge.core.settings import Ceilings, Endpoint, Settings
@@ -48,7 +49,7 @@ class Shard(Struct, frozen=True):
         return int.from_bytes(mark[:8]) % self.count + 1
 
     def file_beside(self, output: Path) -> Path:
-        return output.with_name(f"{output.stem}.shard-{self.index}-of-{self.count}.jsonl")
+        return output.with_name(f"{unpacked_name(output).stem}.shard-{self.index}-of-{self.count}.jsonl")
 
 
 class Share(Struct, frozen=True):

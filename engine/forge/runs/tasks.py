@@ -49,7 +49,7 @@ class Tasks:
         for name in (each for each in inputs if each.partition(".")[0] == "_forge"):
             raise UsageError(f"the input {name[:100]!r} is forge's own; rename it")
         async with self._job(task_id, inputs, host) as job:
-            _refuse_chosen_images(job)
+            _refuse_chosen_files(job)
             scope = calls_for(job.pipeline, host.service, host.budget)
             async with scope.service:
                 return _if_ok(await _unstored_row(job, scope))
@@ -63,12 +63,13 @@ class Tasks:
             yield job
 
 
-def _refuse_chosen_images(job: Job) -> None:
+def _refuse_chosen_files(job: Job) -> None:
     config = job.pipeline.config
     for name, keys in [("defaults", config.section("defaults")), *config.section("steps").items()]:
-        images = keys.get("images") or []
-        if any("{" in path for path in ([images] if isinstance(images, str) else images)):
-            raise UsageError(f"{name}: 'images' is a template, so a caller could choose a local file")
+        for key in ("images", "read"):
+            paths = keys.get(key) or []
+            if any("{" in path for path in ([paths] if isinstance(paths, str) else paths)):
+                raise UsageError(f"{name}: '{key}' is a template, so a caller could choose a local file")
 
 
 async def _unstored_row(job: Job, scope: CallScope) -> Row:

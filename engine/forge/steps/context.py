@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from functools import partial
@@ -25,6 +25,9 @@ log = logging.getLogger("forge")
 
 _THREADS = 32
 
+TextOf = Callable[[str], Awaitable[str]]
+"""From the name of a file on this machine to its text."""
+
 
 class RunControl(Protocol):
     """What rows need of their run, which is in another process for a Ray worker."""
@@ -32,6 +35,8 @@ class RunControl(Protocol):
     def scrub(self, text: str) -> str: ...
 
     async def read_image(self, name: object, folder: Path) -> Image: ...
+
+    async def read_text(self, name: str, text_of: TextOf) -> str: ...
 
     def halt(self, cause: CallError) -> None:
         """No more calls are to be sent."""

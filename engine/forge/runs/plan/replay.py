@@ -81,7 +81,7 @@ class Replay:
         for variant in job.pipeline.variants:
             for name, step in variant.steps.items():
                 is_code = step.kind == "python" or (
-                    step.kind != "value" and not step.askers and not step.has_table
+                    step.kind not in ("value", "read") and not step.askers and not step.has_table
                 )
                 # With a revision, what a step stored is read and its work is not done.
                 if (step.apps or (is_code and not runs_code)) and step.revision is None:

@@ -7,7 +7,6 @@ import pickle
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -21,6 +20,8 @@ from forge.core.chat import Image, Message, Reply, Request
 from forge.core.errors import CallError, ErrorCode, SetupError
 from forge.core.formats import Row
 from forge.core.settings import Route
+from forge.pipeline.config import Config
+from forge.pipeline.texts import FolderTexts
 from forge.runs.ray.channel import DRIVER, Broker, Channel, actor_on
 from forge.runs.ray.node_servers import NodeServers
 from forge.runs.ray.worker import Item, WorkerSetup, run_block
@@ -28,10 +29,11 @@ from forge.runs.scheduler import RowQueue
 from forge.steps.concurrency import RowLimit, run_all
 from forge.steps.context import Session
 from forge.steps.prompt import PromptStep
+from forge.steps.read import ReadStep
 
 log = logging.getLogger("forge")
 
-_MOST_ROWS, _MOST_ROWS_WITH_IMAGES, _MOST_BYTES = 256, 16, 2 * limits.MB
+_MOST_ROWS, _MOST_ROWS_WITH_FILES, _MOST_BYTES = 256, 16, 2 * limits.MB
 _BLOCKS_PER_CPU = 4
 """A small job is cut this finely, so that no worker is left alone with a long last block."""
 _RETRIES = 5
@@ -62,8 +64,8 @@ class _Driver:
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as group:
-                folder = self._job.pipeline.config.folder
-                service = DriverService(self._broker, self._session, folder, group, self._queue.finish)
+                config = self._job.pipeline.config
+                service = DriverService(self._broker, self._session, config, group, self._queue.finish)
                 blocks = group.create_task(self._run_rounds(service))
                 try:
                     await asyncio.wait([blocks])
@@ -96,9 +98,11 @@ class _Driver:
     def _blocks(self) -> Iterator[list[Item]]:
         variants = {graph: index for index, graph in enumerate(self._job.graphs)}
         actions = [node.action for node in self._job.graphs[0].nodes]
-        has_images = any(isinstance(each, PromptStep) and each.images for each in actions)
+        has_files = any(
+            isinstance(each, ReadStep) or (isinstance(each, PromptStep) and each.images) for each in actions
+        )
         most = min(
-            _MOST_ROWS_WITH_IMAGES if has_images else _MOST_ROWS,
+            _MOST_ROWS_WITH_FILES if has_files else _MOST_ROWS,
             math.ceil(self._queue.round_size / (_BLOCKS_PER_CPU * self._cpus)),
         )
         while self._session.stopped_by is None:
@@ -140,13 +144,14 @@ class DriverService:
         self,
         broker: Any,
         session: Session,
-        folder: Path,
+        config: Config,
         group: asyncio.TaskGroup,
         finish: Callable[[int, Row, int], None],
     ) -> None:
         self._broker = broker
         self._session = session
-        self._folder = folder
+        self._folder = config.folder
+        self._text_of = FolderTexts(config)
         self._group = group
         self._finish = finish
         self._channel = Channel(broker, DRIVER)
@@ -242,6 +247,9 @@ class DriverService:
 
     async def on_read_image(self, sender: str, name: object) -> Image:
         return await self._session.control.read_image(name, self._folder)
+
+    async def on_read_text(self, sender: str, name: str) -> str:
+        return await self._text_of(name)
 
     async def on_stored(
         self, sender: str, work: Work, result: Message | None, how: AskOptions

@@ -32,7 +32,7 @@ from forge.runs.job import Job
 from forge.runs.ray.channel import DRIVER, Channel
 from forge.runs.row import Graph, RowRun, WorkItem, graphs_of
 from forge.steps.concurrency import run_all
-from forge.steps.context import Session
+from forge.steps.context import Session, TextOf
 from forge.store.scratch import scratch_folder
 
 _SECONDS_TO_USE_LAST_REPLIES = 0.2
@@ -245,6 +245,10 @@ class RemoteCaller:
     async def read_image(self, name: object, folder: Path) -> Image:
         image: Image = await self.call("read_image", name)
         return image
+
+    async def read_text(self, name: str, text_of: TextOf) -> str:
+        text: str = await self.call("read_text", name)  # The files are on the driver.
+        return text
 
     def halt(self, cause: CallError) -> None:
         self.tell("stop", cause)

@@ -1,0 +1,144 @@
+"""The text of a PDF, through PDFium."""
+
+import mmap
+import re
+import unicodedata
+import zlib
+from collections import Counter
+from contextlib import closing
+from pathlib import Path
+
+import pypdfium2
+from pypdfium2 import raw
+
+from forge import limits
+from forge_plugins.formats.documents.messages import Reading, Unreadable
+
+_MARGIN = 0.1
+"""The share of each side of a page in which a scanner or a court stamps its text."""
+_OUTLINES = 100
+"""A page with no text and so many shapes has a drawing, or letters that were turned into shapes."""
+_BREAK = "\ufffe"
+"""PDFium's mark for a hyphen at the end of a line."""
+_WORD = re.compile(rf"\w+(?:[-{_BREAK}]\w+)*")
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\uffff]")
+_UNKNOWN = re.compile(r"[\ufffd\ue000-\uf8ff]")
+_LIGATURES = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}
+_STREAM = re.compile(rb">>\s{0,8}stream\r?\n")
+_DEFLATED = re.compile(rb"/Filter\s*\[?\s*/FlateDecode")
+
+
+def read(path: Path) -> Reading:
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        _check_ends(data)
+        with closing(_opened(path)) as document:
+            if raw.FPDF_GetSecurityHandlerRevision(document) < 0:
+                _check_streams(data)
+            pages = [_page(document, index) for index in range(len(document))]
+    lost = [number for number, (_, is_lost) in enumerate(pages, 1) if is_lost]
+    with_text = sum(bool(text) and not is_lost for text, is_lost in pages)
+    which = f"page{'s' * (len(lost) > 1)} {', '.join(map(str, lost[:10]))}{', …' * (len(lost) > 10)}"
+    if len(lost) > with_text:
+        raise Unreadable(f"it is a scan, with no readable text on {which} of {len(pages)}; run OCR on it")
+    if not with_text:
+        raise Unreadable("it has no text")
+    texts = [
+        f"{text}\n[Page {number} has no readable text.]".lstrip() if is_lost else text
+        for number, (text, is_lost) in enumerate(pages, 1)
+    ]
+    warning = f"no readable text on {which} of {len(pages)}, which may be scanned; the text says so there"
+    return Reading(_unhyphenated("\n\n".join(filter(None, texts))), warning if lost else None)
+
+
+def _opened(path: Path) -> pypdfium2.PdfDocument:
+    try:
+        document = pypdfium2.PdfDocument(path)
+    except pypdfium2.PdfiumError as error:
+        if error.err_code in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY):
+            raise Unreadable("it is encrypted; save a copy without the password") from None
+        raise Unreadable("it is damaged: its pages cannot be found") from None
+    if document.get_formtype() == raw.FORMTYPE_XFA_FULL:
+        raise Unreadable("it is an XFA form, whose pages hold only a notice; print it to a PDF")
+    return document
+
+
+def _check_ends(data: mmap.mmap) -> None:
+    """PDFium reads what it can of a file that is cut off, which may be an earlier version of it."""
+    if data.find(b"%PDF-", 0, 1024) < 0:
+        raise Unreadable("it is not a PDF, whatever its name says")
+    end = data.rfind(b"%%EOF", 0)
+    if end < 0 or data.find(b" obj", end) >= 0:
+        raise Unreadable("it is damaged: the file is cut off")
+
+
+def _check_streams(data: mmap.mmap) -> None:
+    """PDFium stops at a fault in a compressed stream, and gives part of the page without a word."""
+    for start in (match.end() for match in _STREAM.finditer(data, 0)):
+        keys = data[max(0, start - 1024) : start].rpartition(b"obj")[2]
+        if not _DEFLATED.search(keys) or b"/Image" in keys:
+            continue
+        end = data.find(b"endstream", start)
+        if end < 0:
+            raise Unreadable("it is damaged: the file is cut off")
+        packed, unpacker, size = data[start:end], zlib.decompressobj(), 0
+        if not packed.strip():
+            continue
+        try:
+            while not unpacker.eof and (piece := unpacker.decompress(packed, 16 * limits.MB)):
+                packed, size = unpacker.unconsumed_tail, size + len(piece)
+                if size > limits.UNPACKED_BYTES:
+                    raise Unreadable(f"a part of it unpacks to over {limits.UNPACKED_BYTES // limits.MB} MB")
+        except zlib.error:
+            pass
+        if not unpacker.eof:
+            raise Unreadable(f"it is damaged: the data at byte {start:,} does not unpack")
+
+
+def _page(document: pypdfium2.PdfDocument, index: int) -> tuple[str, bool]:
+    """Its text, and whether it shows something that the text lacks."""
+    if document.get_formtype() != raw.FORMTYPE_NONE:
+        # What was typed into a form is not part of the page until then.
+        with closing(document[index]) as page:
+            raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY)
+    with closing(document[index]) as page, closing(page.get_textpage()) as letters:
+        text = letters.get_text_range(errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+        text = _CONTROL.sub("\ufffd", text).translate(_LIGATURES)
+        text = re.sub("\xad\n?", "", text).strip()
+        if len(_UNKNOWN.findall(text)) > 10 + len(text) // 10:
+            return "", True  # Its fonts do not say which letters their shapes are.
+        left, bottom, right, top = page.get_bbox()
+        across, up = (right - left) * _MARGIN, (top - bottom) * _MARGIN
+        if text and letters.get_text_bounded(left + across, bottom + up, right - across, top - up).strip():
+            return text, False
+        pictures = sum(map(_picture_area, page.get_objects(max_depth=1)))
+        if text:
+            return text, pictures > (right - left) * (top - bottom) / 2
+        return text, pictures > 0 or sum(1 for _ in page.get_objects()) > _OUTLINES
+
+
+def _picture_area(item: pypdfium2.PdfObject) -> float:
+    parts = item.page.get_objects(form=item) if item.type == raw.FPDF_PAGEOBJ_FORM else [item]
+    if not any(part.type == raw.FPDF_PAGEOBJ_IMAGE for part in parts):
+        return 0
+    left, bottom, right, top = item.get_bounds()
+    return float((right - left) * (top - bottom))
+
+
+def _unhyphenated(text: str) -> str:
+    """A PDF writes `sup-ported` and `long-lived` alike, so the rest of the document decides."""
+    if _BREAK not in text:
+        return text
+    words = Counter(word.casefold() for word in _WORD.findall(text) if _BREAK not in word)
+
+    def mended(match: re.Match[str]) -> str:
+        if _BREAK not in (word := match[0]):
+            return word
+        joined, hyphened = word.replace(_BREAK, ""), word.replace(_BREAK, "-")
+        if (lead := words[joined.casefold()] - words[hyphened.casefold()]) != 0:
+            return joined if lead > 0 else hyphened
+        parts = word.split(_BREAK)
+        is_name = not word.isupper() and not parts[-1][0].islower() and parts[-1][0].isascii()
+        is_compound = all(len(part) > 2 and part.casefold() in words for part in parts)
+        return hyphened if "-" in word or is_name or is_compound or parts[-1][0].isdigit() else joined
+
+    return _WORD.sub(mended, text).replace(_BREAK, "-")

@@ -1,0 +1,226 @@
+"""PDF and DOCX give the text that a reader sees, or fail their own row."""
+
+import gzip
+import os
+import signal
+import sys
+import threading
+import zlib
+
+import psutil
+import pytest
+from sample_documents import column, docx, paragraph, pdf, scan, text_run
+
+from forge import Source, limits
+from forge_plugins.formats import documents
+
+COPY = "\nsteps: {copy: {value: text}}\nmax_failed_rows: 100"
+READERS = {"pdf": documents.pdf_reader(), "docx": documents.docx_reader()}
+
+
+@pytest.fixture
+def text_of(write):
+    def text_of(content):
+        kind = "pdf" if content.startswith(b"%PDF") else "docx"
+        return READERS[kind].text(Source(write(f"a.{kind}", content), "a"))
+
+    return text_of
+
+
+def errors(result):
+    return {row["path"]: (row["_forge"]["error"] or {}).get("message") for row in result.rows}
+
+
+def test_documents_are_read_alone_in_a_glob_and_in_files(run, write):
+    write("d/a.PDF", pdf("One", "", "Two"))
+    write("d/b.docx", docx(paragraph("Three")))
+    write("d/c.txt", "Four\n")
+    write("d/d.pdf.gz", gzip.compress(pdf("Five")))
+    assert [row["copy"] for row in run("input: d/*" + COPY).rows] == ["One\n\nTwo", "Three", "Four\n", "Five"]
+    assert [row["copy"] for row in run("input: d/b.docx" + COPY).rows] == ["Three"]
+    assert [row["copy"] for row in run("files: {text: d/a.PDF}" + COPY).rows] == ["One\n\nTwo"]
+    assert run("input: d/b.docx" + COPY).exit_code == 0
+
+
+def test_a_bad_document_fails_its_own_row_with_the_cause(run, write, fake_server):
+    good, word = pdf("Readable text " * 5), docx(paragraph("Readable"))
+    stream = good.index(b"stream\n") + 30
+
+    def stamped(canvas):
+        scan(canvas)
+        canvas.drawString(72, 20, "Scanned with a phone")
+
+    bad = {
+        "locked.pdf": (pdf("Secret", encrypt="password"), "encrypted"),
+        "scan.pdf": (pdf(scan), "a scan"),
+        "stamped.pdf": (pdf(stamped), "a scan"),
+        "cover.pdf": (pdf("Cover sheet", scan, scan), "pages 2, 3 of 3"),
+        "blank.pdf": (pdf(""), "no text"),
+        "cut.pdf": (good[:-40], "cut off"),
+        "update.pdf": (good + b"9 0 obj\n<<", "cut off"),
+        "flipped.pdf": (good[:stream] + b"??" + good[stream + 2 :], "damaged"),
+        "page.pdf": (b"<html>Sign in</html>", "not a PDF"),
+        "empty.pdf": (b"", "empty"),
+        "locked.docx": (b"\xd0\xcf\x11\xe0" + bytes(600), "encrypted"),
+        "cut.docx": (word[:-30], "cut off"),
+        "xml.docx": (docx("<w:p>"), "damaged"),
+        "chunk.docx": (docx(paragraph("Start") + '<w:altChunk r:id="x"/>'), "another format"),
+    }
+    for name, (content, _) in bad.items():
+        write(f"d/{name}", content)
+    write("d/z.pdf", good)
+    server = fake_server()
+    result = run('input: d/*\nsteps: {answer: {prompt: "{{ text }}"}}', server)
+    found = errors(result)
+    assert (found.pop("d/z.pdf"), len(server.calls)) == (None, 1)
+    assert result.exit_code not in (0, 2)
+    for name, (_, cause) in bad.items():
+        assert cause in found[f"d/{name}"].partition(": ")[2], name
+
+
+def test_a_bad_document_in_files_stops_the_run(run, write):
+    write("a.pdf", pdf(scan))
+    result = run("files: {text: a.pdf}" + COPY)
+    assert (result.exit_code, "a scan" in result.stderr) == (2, True)
+
+
+def test_a_scanned_page_is_marked_and_warned_of(run, write):
+    write("a.pdf", pdf("One", scan, "Three"))
+    result = run("input: a.pdf" + COPY)
+    assert result.rows[0]["text"] == "One\n\n[Page 2 has no readable text.]\n\nThree"
+    assert "no readable text on page 2 of 3" in result.stderr
+
+
+def test_a_missing_extra_is_named_before_any_row(run, write, monkeypatch):
+    monkeypatch.setattr(documents, "find_spec", lambda name: None)
+    write("a.pdf", pdf("One"))
+    result = run("input: '*.pdf'" + COPY)
+    assert (result.exit_code, "'documents' extra" in result.stderr) == (2, True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs a named pipe and a limit on memory")
+class TestAParserThatGoesWrong:
+    """Opening a named pipe hangs."""
+
+    def test_a_hang_costs_one_document(self, tmp_path, text_of, monkeypatch):
+        os.mkfifo(tmp_path / "hang.pdf")
+        with monkeypatch.context() as patch, pytest.raises(Exception, match=r"limit of 0\.5 s"):
+            patch.setattr(limits, "DOCUMENT_SECONDS", 0.5)
+            READERS["pdf"].text(Source(tmp_path / "hang.pdf", "hang.pdf"))
+        assert text_of(pdf("Next")) == "Next"
+
+    def test_a_crash_costs_one_document(self, tmp_path, write):
+        os.mkfifo(tmp_path / "hang.pdf")
+        before, reader = set(psutil.Process().children()), documents.pdf_reader()
+        good = Source(write("a.pdf", pdf("Next")), "a.pdf")
+        reader.text(good)
+        (child,) = set(psutil.Process().children()) - before
+        threading.Timer(0.1, child.send_signal, [signal.SIGSEGV]).start()
+        with pytest.raises(Exception, match="crashed"):
+            reader.text(Source(tmp_path / "hang.pdf", "hang.pdf"))
+        assert reader.text(good) == "Next"
+        del reader
+        assert set(psutil.Process().children()) <= before
+
+    def test_a_stream_that_unpacks_too_far_is_refused(self, text_of):
+        packer = zlib.compressobj(1)
+        packed = b"".join(packer.compress(bytes(limits.MB)) for _ in range(257)) + packer.flush()
+        bomb = b"99 0 obj\n<< /Filter /FlateDecode >>\nstream\n" + packed + b"\nendstream\nendobj\n%%EOF"
+        with pytest.raises(Exception, match="unpacks to over 256 MB"):
+            text_of(pdf("One") + bomb)
+
+
+def test_pdf_columns_ligatures_and_hyphens(text_of):
+    def page(canvas):
+        column(
+            canvas, 72, "The \ufb01rst \ufb02oor is sup-\nported by long-\nlived beams from Baden-\nBaden."
+        )
+        column(canvas, 320, "Oak is long-lived\nand cheap.")
+
+    assert text_of(pdf(page)) == (
+        "The first floor is supported by long-lived beams from Baden-Baden.\nOak is long-lived\nand cheap."
+    )
+
+
+def test_a_pdf_that_only_forbids_changes_is_read(text_of):
+    from reportlab.lib.pdfencrypt import StandardEncryption
+
+    assert text_of(pdf("Open", encrypt=StandardEncryption("", "owner", canModify=0))) == "Open"
+
+
+def test_what_was_typed_into_a_pdf_form_is_read(text_of):
+    def page(canvas):
+        column(canvas, 72, "Town:")
+        canvas.acroForm.textfield(name="town", value="Leeds", x=150, y=690, height=20)
+
+    assert text_of(pdf(page)).split() == ["Town:", "Leeds"]
+
+
+def test_docx_tracked_changes_are_accepted(text_of):
+    body = (
+        paragraph(
+            "Pay ",
+            "<w:del><w:r><w:delText>10</w:delText></w:r></w:del>",
+            f"<w:ins>{text_run('20')}</w:ins>",
+            f"<w:moveFrom>{text_run(' today')}</w:moveFrom>",
+            text_run(" hidden", "<w:vanish/>"),
+            style="<w:rPr><w:del/></w:rPr>",
+        )
+        + paragraph(" per m", text_run("2", '<w:vertAlign w:val="superscript"/>'))
+        + paragraph(f"<w:moveTo>{text_run('today')}</w:moveTo>", "<w:r><w:instrText>DATE</w:instrText></w:r>")
+    )
+    assert text_of(docx(body)) == "Pay 20 per m²\n\ntoday"
+
+
+def test_docx_tables_keep_their_place_and_columns(text_of):
+    def row(*cells, style=""):
+        return f"<w:tr><w:trPr>{style}</w:trPr>{''.join(f'<w:tc>{each}</w:tc>' for each in cells)}</w:tr>"
+
+    rows = (
+        row('<w:tcPr><w:gridSpan w:val="2"/></w:tcPr>' + paragraph("Item"), paragraph("Price"))
+        + row(paragraph("Gone"), style="<w:del/>")
+        + row(paragraph("Tea") + paragraph("green"), paragraph(), paragraph("3|4"))
+    )
+    body = f"{paragraph('Before')}<w:tbl>{rows}</w:tbl>"
+    body += f"<w:sdt><w:sdtContent>{paragraph('After')}</w:sdtContent></w:sdt>"
+    assert text_of(docx(body)) == "Before\n\n| Item |  | Price |\n| Tea green |  | 3\\|4 |\n\nAfter"
+
+
+def test_docx_headers_notes_and_text_boxes_appear_once(text_of):
+    box = f"<w:txbxContent>{paragraph('In a box')}</w:txbxContent>"
+    twice = f"<mc:Choice>{box}</mc:Choice><mc:Fallback>{box}</mc:Fallback>"
+    section = '<w:sectPr><w:headerReference w:type="default" r:id="header"/>'
+    section += '<w:footerReference w:type="first" r:id="footer"/></w:sectPr>'
+    body = paragraph(
+        "A ",
+        f"<w:r><mc:AlternateContent>{twice}</mc:AlternateContent></w:r>",
+        "claim",
+        '<w:r><w:footnoteReference w:id="7"/></w:r>',
+        style=section,
+    )
+    notes = f'<w:footnote w:id="1">{paragraph("Unused")}</w:footnote>'
+    notes += f'<w:footnote w:id="7">{paragraph("Source")}</w:footnote>'
+    content = docx(body + section, header=paragraph("Draft"), footer=paragraph("Not shown"), footnotes=notes)
+    assert text_of(content) == "Draft\n\nA claim[^1]\n\nIn a box\n\n[^1]: Source"
+
+
+def test_docx_clauses_keep_their_numbers(text_of):
+    levels = "".join(
+        f'<w:lvl w:ilvl="{depth}"><w:start w:val="1"/><w:numFmt w:val="{style}"/>'
+        f'<w:lvlText w:val="{text}"/></w:lvl>'
+        for depth, (style, text) in enumerate(
+            [("upperRoman", "%1."), ("lowerLetter", "%1(%2)"), ("bullet", "o")]
+        )
+    )
+    uses = '<w:abstractNumId w:val="0"/>'
+    numbering = (
+        f'<w:abstractNum w:abstractNumId="0">{levels}</w:abstractNum><w:num w:numId="1">{uses}</w:num>'
+        f'<w:num w:numId="2">{uses}'
+        '<w:lvlOverride w:ilvl="0"><w:startOverride w:val="9"/></w:lvlOverride></w:num>'
+    )
+    body = "".join(
+        paragraph("x", style=f'<w:numPr><w:ilvl w:val="{depth}"/><w:numId w:val="{name}"/></w:numPr>')
+        for name, depth in [(1, 0), (1, 1), (1, 2), (1, 1), (1, 0), (1, 1), (2, 0), (2, 0)]
+    )
+    labels = text_of(docx(body, numbering=numbering)).split()[::2]
+    assert labels == ["I.", "I(a)", "-", "I(b)", "II.", "II(a)", "IX.", "X."]
