@@ -8,7 +8,7 @@ endpoints:
 vars:
   intents: [card_not_received, forgot_pin, close_account, charged_twice]
 
-matrix: {prompt: [bare, listed]}
+matrix: {prompt: [bare, listed]}  # Both get the intents in the schema; "listed" also names them.
 
 input: data/intents.csv
 output: out/intents.jsonl

@@ -4,6 +4,7 @@ import json
 import random
 from xml.etree import ElementTree
 
+import msgspec
 import pytest
 from pytest import approx
 
@@ -337,6 +338,7 @@ def test_every_summary_shows_the_winner_and_its_cost(run, labeller, tmp_path, mo
         assert "style=good is better than style=poor, by 0.833" in text
         assert "style=good and style=poor cannot be told apart" in text
         assert f"${cost:.4f}" in text
+    assert "predicted=&lt;i&gt;0, expected=&lt;i&gt;1" in read["r.html"]
     assert "<i>" not in read["r.html"]
     assert "<b>intent" not in read["r.html"]
     assert len(ElementTree.fromstring(read["j.xml"]).findall(".//failure")) == 1
@@ -348,6 +350,27 @@ def test_every_summary_shows_the_winner_and_its_cost(run, labeller, tmp_path, mo
     run(MATRIX, labeller, "--baseline", "old.jsonl", *files)
     assert "answer was: <i>1\n        answer now: <i>0" in (tmp_path / "github.md").read_text()
     assert "20 broke, 0 fixed" in (tmp_path / "r.html").read_text()
+
+
+def test_a_lead_that_chance_explains_is_given_with_its_size(run, write):
+    write("rows.jsonl", flags(5, 3, 1, 1))
+    text = """
+    input: rows.jsonl
+    matrix: {side: [b, a]}
+    steps: {got: {value: "row[side]"}}
+    scores: {s: got}
+    """
+    stderr = run(text).stderr
+    assert "s: side=a leads by 20 points, but cannot be told apart from side=b" in stderr
+    assert "side=a       80.0%" in stderr
+
+
+def test_a_kept_summary_has_the_scores_and_comparisons(run, labeller, tmp_path):
+    run(MATRIX, labeller)
+    [kept] = tmp_path.rglob("runs/*/summary.json")
+    summary = msgspec.json.decode(kept.read_bytes(), type=forge.Summary)
+    assert [each.scores[0].value for each in summary.combinations] == approx([1, 1 / 6])
+    assert (summary.comparisons[0].verdict, summary.exit_code) == ("better", 1)
 
 
 def test_merged_shards_give_the_figures_of_one_run(run, run_forge, labeller, tmp_path):

@@ -6,18 +6,15 @@ from functools import partial
 import pytest
 from pytest import approx
 
+from forge.core.summary import Rate
 from forge.results import statistics
+from forge.results.changes import Changes
 from forge.results.paired import Pair
 from forge_plugins.aggregates import AGGREGATES
 
 stats = pytest.importorskip("scipy.stats")
-TRIALS = 200
+TRIALS = 100
 AT_MOST_5_PERCENT = stats.binom.ppf(0.999, TRIALS, 0.05)
-
-
-@pytest.fixture(autouse=True)
-def _fewer_resamples(monkeypatch):
-    monkeypatch.setattr(statistics, "_RESAMPLES", 200)
 
 
 def test_mcnemar_is_the_exact_binomial_test():
@@ -101,3 +98,35 @@ def test_the_best_of_equal_combinations_wins_at_most_5_times_in_100():
 def test_a_plain_difference_has_a_p_that_survives_many_pairs():
     rng = random.Random(0)
     assert paired("mean", [[[rng.gauss(1, 1)], [rng.gauss(0, 1)]] for _ in range(200)]).difference.p < 1e-6
+
+
+def test_a_rate_has_wilsons_interval():
+    for passed, checked in ((0, 5), (7, 9), (2205, 3080)):
+        wanted = stats.binomtest(passed, checked).proportion_ci(method="wilson")
+        assert Rate(passed=passed, checked=checked).interval == approx(tuple(wanted), abs=1e-6)
+
+
+def test_the_interval_of_a_mean_covers_it_95_times_in_100():
+    rng, missed = random.Random(0), 0
+    for _ in range(TRIALS):
+        low, high = paired("mean", [ratings(rng) for _ in range(30)]).a.interval
+        missed += not low <= 3.8 <= high
+    assert missed <= AT_MOST_5_PERCENT
+
+
+@pytest.mark.parametrize(("new_rate", "least", "most"), [(0.7, 0, AT_MOST_5_PERCENT), (0.4, 95, TRIALS)])
+def test_gates_on_chance_rarely_fail_an_unchanged_job_and_find_a_real_fall(new_rate, least, most):
+    rng, red = random.Random(0), 0
+
+    def facts(row, rate):
+        checks = {name: rng.random() < rate for name in "abcd"}
+        return {"row": row, "checks": checks, "scores": {}, "steps": {}, "by_fallback": False}
+
+    for _ in range(TRIALS):
+        changes = Changes([{}], dict.fromkeys("abcd", "chance"), {})
+        for row in range(1, 61):
+            list(changes.add(0, facts(row, 0.7), facts(row, new_rate)))
+        changes.finish()
+        red += not all(change.held for change in changes.comparisons[0][1].values())
+    print(f"of {TRIALS}: {red} failed")
+    assert least <= red <= most

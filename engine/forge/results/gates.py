@@ -34,6 +34,8 @@ class Gate(Struct, frozen=True):
     only_reports: bool = False
     """It is a score that nothing is asked of."""
     notes: list[str] = []
+    flips_are_chance: bool = False
+    """It held under `max_drop: chance`, so no flipped row calls for a look."""
 
     def opened(self, is_open: bool) -> Gate:
         """Its figures so far give no verdict."""
@@ -78,6 +80,7 @@ def baseline_gate(name: str, change: Comparison | ScoreChange) -> Gate:
         change.flips,
         change.broke + change.fixed,
         only_reports=is_score and not change.is_gate,
+        flips_are_chance=change.max_drop == "chance" and change.held,
     ).opened(change.is_open)
 
 

@@ -8,6 +8,7 @@ from forge.core.summary import Combination, Contrast, Summary
 from forge.core.text import one_line
 from forge.results.text import amount, cost_of, figure, label, p_of, signed
 
+_LONG_NAME = 40
 HEADINGS = ("Combination", "Value", "Against the best", "95% interval", "p", "Verdict", "Cost")
 _VERDICTS = {"better": "worse", "worse": "better on the rows that both have"}
 
@@ -16,18 +17,26 @@ class Ranking(NamedTuple):
     headline: str
     rows: list[tuple[str, ...]]
     """Best first, with a cell for each of HEADINGS."""
+    is_level: bool
+    """No combination is ahead of another."""
 
 
 def rankings(summary: Summary) -> Iterator[Ranking]:
+    so_far = "" if summary.is_complete else ", on the rows so far"
     by_matrix = {repr(each.matrix): each for each in summary.combinations}
     for name, group in groupby(summary.comparisons, lambda each: each.name):
         contrasts = list(group)
         best = by_matrix[repr(contrasts[0].a)]
+        verdict = "best" if contrasts[0].difference else "joint best"
         rows: list[tuple[str, ...]] = [
-            (label(best.matrix), _value(best, name), "", "", "", "best", cost_of(best))
+            (label(best.matrix), _value(best, name), "", "", "", verdict, cost_of(best))
         ]
         rows += [_row(each, by_matrix[repr(each.b)]) for each in contrasts]
-        yield Ranking(f"{one_line(name)}: {_headline(contrasts)}", rows)
+        yield Ranking(
+            f"{one_line(name)}{so_far}: {_headline(contrasts)}",
+            rows,
+            not any(each.difference for each in contrasts),
+        )
 
 
 def _value(combination: Combination, name: str) -> str:
@@ -57,17 +66,22 @@ def _headline(contrasts: list[Contrast]) -> str:
         return f"{best} is better than each other combination, by {lead} or more"
     if any(each.verdict == "worse" for each in close):
         return f"{best} comes first, but only because the combinations have different rows"
-    if len(close) == 1:
-        tie = f"{best} and {label(close[0].b)} cannot be told apart"
+    others = label(close[0].b) if len(close) == 1 else f"{len(close)} others"
+    if (gap := min(abs(each.difference) for each in close)) and close[0] is contrasts[0]:
+        tie = f"{best} leads by {amount(gap, close[0].is_share)}, but cannot be told apart from {others}"
     else:
-        tie = f"{best} and {len(close)} others cannot be told apart"
+        tie = f"{best} and {others} cannot be told apart"
     return tie if len(close) == len(contrasts) else f"{tie}; the first is better than the rest"
 
 
 def ranking_lines(ranking: Ranking, most: int) -> Iterator[str]:
-    """The headline, and the table in columns. The names, which may be long, come last."""
+    """The headline, and the table in columns. Long names come last, so that the figures stay in view."""
     yield ranking.headline
-    rows = [(*row[1:], row[0]) for row in (HEADINGS, *ranking.rows[:most])]
+    if ranking.is_level:
+        return
+    rows = [HEADINGS, *ranking.rows[:most]]
+    if any(len(row[0]) > _LONG_NAME for row in rows):
+        rows = [(*row[1:], row[0]) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  " + "  ".join(map(str.ljust, row, widths, strict=True)).rstrip()

@@ -82,9 +82,12 @@ def summary_lines(summary: Summary) -> Iterator[str]:
         failures = failures_gate(combination, summary.shard)
         for gate in (*check_gates(combination, summary.shard), *([] if failures.held else [failures])):
             yield f"{indent}{gate.verdict} {gate.name}: {gate.figures}"
-            yield from (f"{indent}  {line}" for line in _details(gate, _TERMINAL_MOST_FLIPS))
+            details = gate.notes if gate.flips_are_chance else _details(gate, _TERMINAL_MOST_FLIPS)
+            yield from (f"{indent}  {line}" for line in details)
     for ranking in rankings(summary):
-        yield from ranking_lines(ranking, _TERMINAL_MOST_RANKED)
+        yield from ("", *ranking_lines(ranking, _TERMINAL_MOST_RANKED))
+    if summary.comparisons:
+        yield ""
     yield from map(cause_of, summary.causes[:_TERMINAL_MOST_CAUSES])
     yield from tool_error_lines(summary)
     if summary.stop:

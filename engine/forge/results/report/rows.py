@@ -43,6 +43,7 @@ class Facts(Struct):
     checks: dict[str, bool | None]
     matrix: dict[str, Any]
     steps: dict[str, _StepEntry]
+    scores: dict[str, Any] = {}
 
     @property
     def missed(self) -> tuple[str, ...]:
