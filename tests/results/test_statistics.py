@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from statistics import median
 
 import pytest
 from pytest import approx
@@ -130,3 +131,14 @@ def test_gates_on_chance_rarely_fail_an_unchanged_job_and_find_a_real_fall(new_r
         red += not all(change.held for change in changes.comparisons[0][1].values())
     print(f"of {TRIALS}: {red} failed")
     assert least <= red <= most
+
+
+def test_a_difference_of_medians_has_the_p_of_an_exact_permutation_test():
+    rng = random.Random(3)
+    a, b = ([rng.randint(low, 30) for _ in range(9)] for low in (12, 0))
+    test = stats.permutation_test(
+        (a, b), lambda x, y: median(x) - median(y), permutation_type="samples", vectorized=False
+    )
+    assert paired("median", [[[x], [y]] for x, y in zip(a, b, strict=True)]).difference.p == approx(
+        test.pvalue
+    )

@@ -5,6 +5,8 @@ Every draw is seeded, so the same rows give the same figures.
 """
 
 import math
+import sys
+from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
@@ -27,6 +29,8 @@ _MOST_ENUMERATED = 11
 _MOST_SWAPS = 2000
 _ENOUGH_SWAPS = 100
 _PLAIN_Z = 5
+_MOST_PACKED = 2**48
+"""Sums of a few thousand numbers below this fit in 64 bits."""
 
 
 def binomial_tail(count: int, trials: int) -> float:
@@ -105,10 +109,10 @@ class Blocks:
     def draws(self) -> list[float]:
         """The figure in each bootstrap resample. Sides with the same rows draw the same blocks."""
         columns = _columns(self.blocks, _stand_in(self.aggregate, self.totals))
-        keys, amounts = list(columns), list(columns.values())
+        keys, sums = list(columns), _weighted_sums(list(columns.values()))
         count = _RESAMPLES if self.rows < _MANY_ROWS else _RESAMPLES_OF_MANY
         return [
-            figure_of(self.aggregate, zip(keys, [math.sumprod(times, each) for each in amounts], strict=True))
+            figure_of(self.aggregate, zip(keys, sums(times), strict=True))
             for times in _resamples(len(self.blocks), count)
         ]
 
@@ -130,6 +134,25 @@ def _columns(blocks: list[Totals], stand_in: dict[Any, Any]) -> dict[Any, list[f
         for key, amount in block.items():
             columns[stand_in[key]][index] += amount
     return columns
+
+
+def _weighted_sums(columns: list[list[Any]]) -> Callable[[Sequence[int]], Sequence[float]]:
+    """Gives each column's sum under one set of weights.
+
+    A block's counts are packed into one long integer, 64 bits each, so that one pass adds all the columns.
+    """
+    if not all(type(each) is int and abs(each) < _MOST_PACKED for column in columns for each in column):
+        return lambda weights: [math.sumprod(weights, column) for column in columns]
+    size, order = 8 * len(columns), sys.byteorder
+    signs = int.from_bytes(array("Q", [1 << 63] * len(columns)), order)
+    blocks = zip(*columns, strict=True)
+    packed = [(int.from_bytes(array("q", block), order) ^ signs) - signs for block in blocks]
+
+    def sums(weights: Sequence[int]) -> Sequence[float]:
+        total = sum([weight * block for weight, block in zip(weights, packed, strict=False) if weight], signs)
+        return array("q", (total ^ signs).to_bytes(size, order))
+
+    return sums
 
 
 @lru_cache(4)
@@ -205,10 +228,10 @@ def _swapper(a: Blocks, b: Blocks, pairs: list[tuple[Totals, Totals]]) -> Callab
     stand_in = _stand_in(a.aggregate, pooled)
     whole = _columns([a.totals, b.totals], stand_in)
     ours, theirs = (_columns([pair[side] for pair in pairs], stand_in) for side in (0, 1))
-    moves = [[y - x for x, y in zip(ours[key], theirs[key], strict=True)] for key in whole]
+    sums = _weighted_sums([[y - x for x, y in zip(ours[key], theirs[key], strict=True)] for key in whole])
 
     def gap_after(swaps: Sequence[int]) -> float:
-        moved = list(zip(whole.items(), [math.sumprod(swaps, each) for each in moves], strict=True))
+        moved = list(zip(whole.items(), sums(swaps), strict=True))
         first = figure_of(a.aggregate, [(key, sides[0] + amount) for (key, sides), amount in moved])
         return abs(
             first - figure_of(a.aggregate, [(key, sides[1] - amount) for (key, sides), amount in moved])

@@ -18,6 +18,7 @@ Fault = tuple[str, CallError]
 _PATH = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*")
 _KINDS = {str: "text", int: "number", float: "number", bool: "boolean", list: "list"}
 _NUMBERS = frozenset({int, float, bool, type(None)})
+_PLAIN = frozenset({str, int, bool})
 _LARGEST = 1e100
 """Sums and squares of numbers below this stay finite."""
 _TRIED_ROWS = 100
@@ -36,7 +37,9 @@ def _reader(expression: Expression) -> Callable[[Names], Any]:
             if type(value) is not dict or key not in value:
                 return expression(names)
             value = value[key]
-        return value if type(value) in (str, int, bool) else expression(names)
+        if type(value) in _PLAIN or (type(value) is list and _PLAIN.issuperset(map(type, value))):
+            return value
+        return expression(names)
 
     return read
 
