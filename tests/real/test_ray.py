@@ -195,6 +195,15 @@ def test_workers_cannot_see_the_drivers_folder(start, pipeline, write):
     assert "cannot see the driver's files" in row["_forge"]["error"]["message"]
 
 
+def test_the_driver_reads_the_file_that_a_row_names(start, pipeline, write):
+    write("note.txt", "here")
+    write("rows.jsonl", [{"file": "note.txt"}, {"file": "../note.txt"}])
+    pipeline('{input: rows.jsonl, max_failed_rows: 1, steps: {body: {read: "{{ file }}"}}}')
+    inside, outside = rows_in(finished(start())[0])
+    assert inside["body"] == "here"
+    assert "outside the pipeline's folder" in outside["_forge"]["error"]["message"]
+
+
 def test_a_killed_node_loses_no_row_and_repeats_only_its_unfinished_block(
     nodes, start, pipeline, write, fake_server, wait_until
 ):

@@ -394,9 +394,10 @@ def test_a_caller_cannot_choose_a_tasks_file(serve, pipeline, fake_server, write
     private = write("tasks/dot.png", b"\x89PNG\r\n\x1a\n" + bytes(32))
     write("tasks/chosen.yaml", "steps: {seen: {prompt: Look, images: ['{{ path }}']}}")
     write("tasks/usual.yaml", "defaults: {images: '{{ path }}'}\nsteps: {seen: {prompt: Look}}")
+    write("tasks/read.yaml", "steps: {seen: {read: '{{ path }}'}}")
     write("tasks/fixed.yaml", "steps: {seen: {prompt: Look, images: dot.png}}")
     gateway = serve(pipeline("", server))
-    for task in ("chosen", "usual"):
+    for task in ("chosen", "usual", "read"):
         assert "choose a local file" in send(gateway, f"/v1/tasks/{task}", {"path": str(private)}).text
     assert not server.calls
     assert send(gateway, "/v1/tasks/fixed", {}).json["seen"] == "A dot"

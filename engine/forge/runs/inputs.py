@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
@@ -24,6 +24,7 @@ from forge.pipeline.config import Config, check_exists, reader_for
 from forge.pipeline.model import InputSpec, Pipeline
 from forge.pipeline.names import columns_for
 from forge.pipeline.texts import TextReaders
+from forge.runs.datasets import SCHEME, Dataset
 from forge.store.scratch import Occurrences
 from forge.templating.values import plain, shown
 
@@ -31,6 +32,8 @@ log = logging.getLogger("forge")
 
 EARLIER_ERROR = "_forge"
 """Where a row keeps the error that it had in the run whose output this input is."""
+
+_TABLES = {"csv", "tsv", "jsonl", "ndjson", "json", "parquet", "xlsx"}
 
 
 class CheckedInput(Struct):
@@ -140,7 +143,7 @@ def _checked_key(name: str, rows: RowFile, columns: list[str]) -> str:
 
 
 def input_files(spec: InputSpec) -> list[Path]:
-    if spec.path is None or spec.path == "-":
+    if spec.path is None or spec.path == "-" or spec.path.startswith(SCHEME):
         return []
     return [spec.folder / name for name in _matches(spec)] if _is_glob(spec) else [spec.folder / spec.path]
 
@@ -150,8 +153,10 @@ def read_rows(spec: InputSpec, pipeline: Pipeline, scratch: Path) -> Iterator[Ro
         return _given_rows(spec)
     if spec.path is None:
         raise UsageError(Problem("there is no input", hint="Give input a path, or pass -i."))
+    if spec.path.startswith(SCHEME):
+        return _dataset_rows(Dataset(spec.path), spec, pipeline)
     if _is_glob(spec) and spec.format:
-        return _rows_in({str(file): file for file in input_files(spec)}, spec, pipeline)
+        return _rows_in(((str(file), file) for file in input_files(spec)), spec, pipeline)
     if _is_glob(spec):
         if spec.delimiter or spec.sheet:
             hint = "Set `format` to read the rows of each file."
@@ -170,13 +175,24 @@ def read_rows(spec: InputSpec, pipeline: Pipeline, scratch: Path) -> Iterator[Ro
         path = spec.folder / spec.path
         name = str(path)
         check_exists(path)
-    return _rows_in({name: path}, spec, pipeline)
+    return _rows_in([(name, path)], spec, pipeline)
 
 
-def _rows_in(files: dict[str, Path], spec: InputSpec, pipeline: Pipeline) -> Iterator[Row]:
-    """`files` are by their names in messages."""
+def _dataset_rows(dataset: Dataset, spec: InputSpec, pipeline: Pipeline) -> Iterator[Row]:
+    """A glob of tables needs no `format` here, since DuckDB's addresses come without one."""
+    if spec.format or not dataset.is_glob or all(format_of(Path(each)) in _TABLES for each in dataset.names):
+        return _rows_in(dataset.files(), spec, pipeline)
+    readers = TextReaders(pipeline.config.plugins)
+    return (
+        {"path": name} | _text_row(readers.of(file), Source(file, name, spec.encoding))
+        for name, file in dataset.files()
+    )
+
+
+def _rows_in(files: Iterable[tuple[str, Path]], spec: InputSpec, pipeline: Pipeline) -> Iterator[Row]:
+    """Each file comes after its name in messages."""
     readers: dict[str, UnpackingReader] = {}
-    for name, path in files.items():
+    for name, path in files:
         if (format := spec.format or format_of(path)) not in readers:
             readers[format] = reader_for(Path(name), pipeline.config.plugins, format)
         reader, source = readers[format], Source(path, name, spec.encoding, spec.delimiter, spec.sheet)
