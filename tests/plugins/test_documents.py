@@ -91,6 +91,12 @@ def test_a_scanned_page_is_marked_and_warned_of(run, write):
     assert "no readable text on page 2 of 3" in result.stderr
 
 
+def test_a_page_whose_contents_are_lost_is_warned_of(run, write):
+    start, _, end = pdf("One", "Two").rpartition(b"/Contents")
+    write("a.pdf", start + b"/Cont?nts" + end)
+    assert "no text on page 2 of 2, which may be blank or damaged" in run("input: a.pdf" + COPY).stderr
+
+
 def test_a_missing_extra_is_named_before_any_row(run, write, monkeypatch):
     monkeypatch.setattr(documents, "find_spec", lambda name: None)
     write("a.pdf", pdf("One"))

@@ -73,7 +73,15 @@ def read(fake_hub, write, tmp_path):
     usual |= {"HF_ENDPOINT": f"http://127.0.0.1:{fake_hub.server_port}", "HF_HOME": str(tmp_path / "hf")}
 
     def read(rest, *args, token=TOKEN):
-        command = [sys.executable, "-m", "forge", "run", "pipeline.yaml", "-i", f"hf://datasets/acme/set{rest}"]
+        command = [
+            sys.executable,
+            "-m",
+            "forge",
+            "run",
+            "pipeline.yaml",
+            "-i",
+            f"hf://datasets/acme/set{rest}",
+        ]
         env = usual | {"HF_TOKEN": token}
         done = subprocess.run([*command, *args], cwd=tmp_path, env=env, capture_output=True, text=True)
         assert token not in done.stdout + done.stderr
@@ -91,7 +99,9 @@ def test_files_are_fetched_once_and_then_serve_offline(read, fake_hub, tmp_path)
     fake_hub.server_close()
     assert read("/data/*") == ["a", "b"]
     assert "not all in the cache" in read("/data/**")
-    assert not [each for each in tmp_path.rglob("*") if each.is_file() and TOKEN.encode() in each.read_bytes()]
+    assert not [
+        each for each in tmp_path.rglob("*") if each.is_file() and TOKEN.encode() in each.read_bytes()
+    ]
 
 
 @pytest.mark.parametrize("revision", ["~parquet", "refs/convert/parquet", CONVERTED])

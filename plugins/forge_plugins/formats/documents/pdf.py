@@ -37,7 +37,7 @@ def read(path: Path) -> Reading:
             pages = [_page(document, index) for index in range(len(document))]
     lost = [number for number, (_, is_lost) in enumerate(pages, 1) if is_lost]
     with_text = sum(bool(text) and not is_lost for text, is_lost in pages)
-    which = f"page{'s' * (len(lost) > 1)} {', '.join(map(str, lost[:10]))}{', …' * (len(lost) > 10)}"
+    which = _listed(lost)
     if len(lost) > with_text:
         raise Unreadable(f"it is a scan, with no readable text on {which} of {len(pages)}; run OCR on it")
     if not with_text:
@@ -46,8 +46,19 @@ def read(path: Path) -> Reading:
         f"{text}\n[Page {number} has no readable text.]".lstrip() if is_lost else text
         for number, (text, is_lost) in enumerate(pages, 1)
     ]
-    warning = f"no readable text on {which} of {len(pages)}, which may be scanned; the text says so there"
-    return Reading(_unhyphenated("\n\n".join(filter(None, texts))), warning if lost else None)
+    warnings = []
+    if lost:
+        warnings.append(
+            f"no readable text on {which} of {len(pages)}, which may be scanned; the text says so there"
+        )
+    # PDFium shows a page whose contents it cannot find as a blank one.
+    if blank := [number for number, text in enumerate(texts, 1) if not text]:
+        warnings.append(f"no text on {_listed(blank)} of {len(pages)}, which may be blank or damaged")
+    return Reading(_unhyphenated("\n\n".join(filter(None, texts))), "; ".join(warnings) or None)
+
+
+def _listed(pages: list[int]) -> str:
+    return f"page{'s' * (len(pages) > 1)} {', '.join(map(str, pages[:10]))}{', …' * (len(pages) > 10)}"
 
 
 def _opened(path: Path) -> pypdfium2.PdfDocument:
