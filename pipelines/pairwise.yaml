@@ -28,5 +28,5 @@ steps:
       versus: old
 
 scores:
-  new_wins: grade.score
+  new_wins: grade.winner == 'answer'
   ties: grade.winner == 'tie'  # Many ties can mean that the judge goes by position alone.
