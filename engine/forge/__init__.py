@@ -62,6 +62,7 @@ from forge.core.stages import (
     StageContext,
     StageFactory,
     Translator,
+    VectorDialect,
 )
 from forge.core.steps import (
     App,
@@ -170,6 +171,7 @@ __all__ = [
     "Usage",
     "UsageError",
     "UsageReport",
+    "VectorDialect",
     "Writer",
     "arun",
     "compile_pattern",

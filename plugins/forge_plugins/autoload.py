@@ -126,6 +126,8 @@ async def request_load(client: ProbeClient, target: Target, model: ModelInfo) ->
         if window:
             body["context_length"] = min(window, model.max_window or window)
         return await client.native("/api/v1/models/load", body)
+    if "embedding" in (model.capabilities or ()):
+        return await client.native("/api/embed", body | ({"options": {"num_ctx": window}} if window else {}))
     if target.api == "ollama":
         body |= {"truncate": False, "shift": False}
         if window:

@@ -11,6 +11,7 @@ from forge.call.markers import (
     without_leak,
     without_turn_end,
 )
+from forge.call.vectors import fault_in_vector
 from forge.core.calls import AskOptions, Listener
 from forge.core.chat import Reply, Request, Thought
 from forge.core.errors import CallError, ErrorCode
@@ -30,6 +31,8 @@ from forge.core.settings import Settings
 
 def tidied(raw: Reply, request: Request, settings: Settings) -> Reply:
     """The reply with its reasoning apart, and without leaked markers or turns, or white space round it."""
+    if raw.vectors:
+        return raw
     opener_may_be_missing = (
         "</think>" in raw.text
         and not raw.thoughts
@@ -51,6 +54,8 @@ def tidied(raw: Reply, request: Request, settings: Settings) -> Reply:
 
 
 def fault_for_step(reply: Reply, request: Request, how: AskOptions) -> CallError | None:
+    if reply.vectors:
+        return fault_in_vector(reply.vectors[0], request, reply)
     if how.allow_refusal and reply.finish_reason == "refusal":
         return None
     fault = fault_in(reply, how.allow_truncated)

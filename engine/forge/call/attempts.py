@@ -30,7 +30,7 @@ class AttemptLoop:
         self._service = scope.service
         self._stages = scope.service.stages
         self._call = call
-        self._batches = scope.batches if call.miss else None
+        self._batches = scope.batches if call.miss and call.request.purpose is None else None
         row = call.miss.how.lineage.row if call.miss else None
         self.retries = RetryState(call.route, call.miss.failed_before if call.miss else bool, row)
         self._is_probe = False
@@ -126,11 +126,11 @@ class AttemptLoop:
                 target = await self._check(backend)
             elif target.info is not slot.target.info and target.info != slot.target.info:
                 await self._stages.preflight.check(request, target)
-            if target.settings.transcript_guard:
+            if target.settings.transcript_guard and request.purpose is None:
                 request = guarded(request)
             if slot.shared_prefix:
                 request = replace(request, shared_prefix=slot.shared_prefix)
-            sent = self._stages.dialect(target.api).build(request, target)
+            sent = self._stages.build(request, target)
         except CallError as error:
             self._failed(backend, error, sent=False)
             return None
@@ -181,7 +181,7 @@ class AttemptLoop:
         try:
             target = self.retries.with_timeouts(backend, target)
             dialect, settings = self._stages.dialect(target.api), self._call.route.settings
-            reader = ReplyReader(dialect, target, settings, self._listener(target))
+            reader = ReplyReader(dialect, target, settings, self._listener(target), request)
             started, error = clock(), None
             try:
                 await transport.send(self._call, sent, target, backend, reader)
@@ -240,6 +240,8 @@ class AttemptLoop:
     def _has_adapted(self, error: CallError, sent: HttpRequest, request: Request, target: Target) -> bool:
         """The dialect has learnt from a refusal, and will now send something else."""
         if error.code is not ErrorCode.INVALID_REQUEST or self._adaptations >= _MOST_ADAPTATIONS:
+            return False
+        if request.purpose is not None:
             return False
         self._adaptations += 1
         dialect = self._stages.dialect(target.api)

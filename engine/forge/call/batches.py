@@ -12,6 +12,7 @@ from typing import Any
 from msgspec import Struct
 
 from forge.call.batch_poller import BatchCancelled, BatchLost, BatchPoller, item_id
+from forge.call.caller import CacheMiss
 from forge.call.reader import ReplyReader
 from forge.call.routing import Backend
 from forge.call.scope import CallScope
@@ -132,7 +133,7 @@ class BatchTransport:
 
     def _item(self, call: Call, asked: Backend | Target) -> BatchItem:
         """As with replies, a call takes its own item, else another of its request, else a new one."""
-        assert call.miss is not None
+        assert isinstance(call.miss, CacheMiss)
         lookup, settings = call.miss.lookup, self._scope.settings.model(asked.model)
         whose = (
             self._store.pipeline,

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from forge.call.answers import fault_for_step, tidied
 from forge.call.cache import Lookup, ReplyCache
 from forge.call.routing import ResolvedRoute
+from forge.call.vectors import SameModel, from_stored, stored_form
 from forge.core.calls import AppRequest, AskOptions, FailedEarlier, Lineage, RunStopped, Work, leaves_pending
 from forge.core.chat import Message, Reply, Request
 from forge.core.errors import CallError
@@ -22,7 +23,19 @@ from forge.core.settings import Route
 from forge.core.values import digest
 
 _encode = json.Encoder().encode
-_decode_reply = json.Decoder(Reply).decode
+
+
+class Miss(Protocol):
+    """What the attempt loop needs of the store, for one reply or for a pack of them."""
+
+    how: AskOptions
+    emit: Callable[[RunEvent], None] | None
+
+    def keep(self, reply: Reply, target: Target, weights: str | None) -> None: ...
+
+    def failed_before(self) -> bool: ...
+
+    def note_own_fault(self) -> None: ...
 
 
 class CacheMiss(Struct, gc=False):
@@ -35,7 +48,7 @@ class CacheMiss(Struct, gc=False):
     """Reaches the run's observers, if it has any. It never raises."""
 
     def keep(self, reply: Reply, target: Target, weights: str | None) -> None:
-        self.cache.keep(self.lookup, _encode(reply), target, weights)
+        self.cache.keep(self.lookup, stored_form(reply), target, weights)
 
     def failed_before(self) -> bool:
         """In an earlier run, this call failed on a server that was serving others."""
@@ -68,6 +81,7 @@ class StoredCaller:
     def __init__(self, source: ReplySource, cache: ReplyCache) -> None:
         self._source = source
         self._cache = cache
+        self._same_model = SameModel()
         self.emit: Callable[[RunEvent], None] | None = None
         self._under_way: dict[object, list[asyncio.Future[CallError | None]]] = {}
         """For each reply or result being made, the equal calls that wait for it."""
@@ -77,7 +91,7 @@ class StoredCaller:
         lookup = _lookup_of(request, resolved, how)
         while True:
             if (stored := await self._cache.find(lookup, fresh=fresh)) is not None:
-                raw = _decode_reply(stored.reply)
+                raw = from_stored(stored.reply)
                 raw.reused = stored.run != self._cache.store.run
                 if stored.asked != resolved.first_model:
                     raw.fallback_from = None
@@ -88,6 +102,9 @@ class StoredCaller:
                 raw = await self._once(wanted, self._fetch(request, resolved, how, lookup))
             reply = tidied(raw, request, resolved.settings)
             if (fault := fault_for_step(reply, request, how)) is None:
+                if request.purpose is not None and reply.model:  # No model gave a plan's made-up vector.
+                    self._same_model.check(reply, request, resolved)
+                    reply.usage = None  # Servers count a whole pack, and not each of its texts.
                 if price := resolved.settings.model(reply.model).price:
                     reply.usd = price.of(reply.usage) * reply.price_share if reply.usage else nan
                 return reply
@@ -166,10 +183,10 @@ class StoredCaller:
 
 
 def _lookup_of(request: Request, route: ResolvedRoute, how: AskOptions) -> Lookup:
-    """At temperature 0 equal requests share a reply."""
+    """At temperature 0, and for a vector or a score, equal requests share a reply."""
     if request.optional:
         request = replace(request, optional=())
     key = digest((request, None))
-    if request.temperature == 0:
+    if request.temperature == 0 or request.purpose is not None:
         return Lookup(key, lambda: key, None, route)
     return Lookup(key, lambda: digest((request, how.lineage.path)), how.lineage, route)

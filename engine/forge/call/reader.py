@@ -9,7 +9,7 @@ from msgspec.structs import astuple, replace
 
 from forge.core import limits
 from forge.core.calls import Listener
-from forge.core.chat import Reply, Thought, ToolCall, Usage
+from forge.core.chat import Reply, Request, Thought, ToolCall, Usage
 from forge.core.errors import CallError, ErrorCode
 from forge.core.events import (
     BlockEnd,
@@ -23,8 +23,9 @@ from forge.core.events import (
 )
 from forge.core.servers import HttpResponse, Target
 from forge.core.settings import Settings
-from forge.core.stages import Dialect, Translator
+from forge.core.stages import Dialect, Translator, VectorDialect
 from forge.core.text import scrubbed
+from forge.core.vectors import is_whole
 
 _Delta = TextDelta | ReasoningDelta | ToolCallDelta
 
@@ -41,6 +42,7 @@ _NAME_CHARS = 256
 
 class ReplyReader:
     __slots__ = (
+        "_body",
         "_dialect",
         "_listener",
         "_scrubber",
@@ -52,8 +54,14 @@ class ReplyReader:
     )
 
     def __init__(
-        self, dialect: Dialect, target: Target, settings: Settings, listener: Listener | None
+        self,
+        dialect: Dialect,
+        target: Target,
+        settings: Settings,
+        listener: Listener | None,
+        request: Request,
     ) -> None:
+        self._body = _VectorBody(request) if request.purpose else None
         self._dialect = dialect
         self._target = target
         self._settings = settings
@@ -65,7 +73,7 @@ class ReplyReader:
         """Seconds from the send, if the transport measures it."""
 
     def translator(self, *, streamed: bool) -> Translator:
-        return self._dialect.translator(self._target, streamed)
+        return self._body or self._dialect.translator(self._target, streamed)
 
     async def read(self, whole: HttpResponse) -> None:
         if whole.status != 200:
@@ -88,11 +96,40 @@ class ReplyReader:
         return error
 
     def reply(self) -> Reply:
+        if self._body is not None:
+            return self._vectors(self._body)
         reply, finish, target = self.builder.reply(), self.builder.finish, self._target
         if finish and finish.model and finish.model != target.model:
             _check_model(finish.model, target)
         reply.model, reply.endpoint = target.model, target.endpoint.id
         return _without_keys(reply, target.endpoint.keys) if target.endpoint.keys else reply
+
+    def _vectors(self, body: _VectorBody) -> Reply:
+        assert isinstance(self._dialect, VectorDialect)
+        reply, target = self._dialect.read_vectors(b"".join(body.pieces)), self._target
+        if reply.usage:
+            self.builder.add([UsageReport(reply.usage)])
+        if reply.model and reply.model != target.model:
+            _check_model(reply.model, target)
+        if (count := sum(map(is_whole, reply.vectors))) != body.texts or count != len(reply.vectors):
+            message = f"the server gave {count:,} usable results for {body.texts:,} texts"
+            raise CallError(ErrorCode.INVALID_OUTPUT, message)
+        return replace(reply, usage=self.builder.usage, model=target.model, endpoint=target.endpoint.id)
+
+
+class _VectorBody:
+    """The Translator for vectors, which are read only once all have come."""
+
+    def __init__(self, request: Request) -> None:
+        self.texts = len(request.texts)
+        self.pieces: list[bytes] = []
+
+    def feed(self, data: bytes) -> list[StreamEvent]:
+        self.pieces.append(data)
+        return []
+
+    def end(self) -> list[StreamEvent]:
+        return []
 
 
 class ReplyBuilder:

@@ -12,7 +12,8 @@ from forge.call.answers import LiveEvents, tidied
 from forge.call.apps import AppCall
 from forge.call.attempts import AttemptLoop
 from forge.call.budget import Budget, UsageTotals
-from forge.call.caller import CacheMiss
+from forge.call.caller import CacheMiss, Miss
+from forge.call.packs import Packer
 from forge.call.routing import ResolvedRoute, RetryState
 from forge.call.service import ModelService
 from forge.call.transport import Batches, Call
@@ -53,6 +54,7 @@ class CallScope:
         """By step and combination: why no more is bought for it."""
         self._settings = settings
         self._routes: dict[Route, ResolvedRoute] = {}
+        self._packer = Packer(self._send)
 
     @property
     def settings(self) -> Settings:
@@ -69,6 +71,9 @@ class CallScope:
 
     async def fetch(self, request: Request, route: ResolvedRoute, miss: CacheMiss) -> Reply:
         """Gets from a server the raw reply that the store lacks, and keeps it."""
+        return await (self._packer.fetch if request.purpose else self._send)(request, route, miss)
+
+    async def _send(self, request: Request, route: ResolvedRoute, miss: Miss) -> Reply:
         listen = partial(LiveEvents, listener=miss.how.listener) if miss.how.listener else None
         loop = AttemptLoop(self, Call(request, route, next(self.service.arrivals), miss, listen))
         try:
@@ -119,7 +124,7 @@ class CallScope:
         """A reply for someone who is waiting: no store, no waiting out an outage, any finish reason.
 
         `listen` is called at each send. Its listener gets the blocks and their deltas; once one has,
-        a failure is final.
+        a failure is final. A request from `forge.core.vectors` goes whole, and its route must be pinned.
         """
         resolved = self.resolve(route)
         sends: list[LiveEvents] = []

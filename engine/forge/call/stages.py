@@ -8,8 +8,8 @@ from functools import cache
 from typing import Any
 
 from forge.core.chat import Reply, Request
-from forge.core.errors import CallError, Problem, SetupError, UsageError
-from forge.core.servers import Http, Target
+from forge.core.errors import CallError, ErrorCode, Problem, SetupError, UsageError
+from forge.core.servers import Http, HttpRequest, Target
 from forge.core.settings import DEFAULT, Endpoint, StageChoice
 from forge.core.stages import (
     Attempt,
@@ -22,6 +22,7 @@ from forge.core.stages import (
     Semaphore,
     Slot,
     StageContext,
+    VectorDialect,
 )
 from forge.plugins import Plugins, setting_up
 
@@ -95,6 +96,14 @@ class Stages:
     def dialect(self, api: str) -> Dialect:
         dialect: Dialect = self.get(f"translation:{api}")
         return dialect
+
+    def build(self, request: Request, target: Target) -> HttpRequest:
+        dialect = self.dialect(target.api)
+        if request.purpose is None:
+            return dialect.build(request, target)
+        if not isinstance(dialect, VectorDialect):
+            raise CallError(ErrorCode.MODEL_NOT_FOUND, f"its API, {target.api}, cannot {request.purpose}")
+        return dialect.build_vectors(request, target)
 
     def verify(self, request: Request, target: Target, reply: Reply) -> None:
         """If the chosen stage breaks down, the built-in one checks, so that no cut prompt passes."""

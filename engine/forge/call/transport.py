@@ -11,7 +11,7 @@ import aiohttp
 from msgspec import Struct
 
 from forge.call.breakers import Breaker
-from forge.call.caller import CacheMiss
+from forge.call.caller import Miss
 from forge.call.http import NETWORK_ERRORS, HttpClient, network_error, read_whole
 from forge.call.reader import ReplyReader
 from forge.call.routing import Backend, ResolvedRoute
@@ -34,7 +34,7 @@ class Call(Struct, gc=False):
     request: Request
     route: ResolvedRoute
     arrival: int
-    miss: CacheMiss | None
+    miss: Miss | None
     """None if the reply is not to be stored. Such a call cannot go by batch, or wait out an outage."""
     listen: Callable[[Target], Listener | None] | None = None
     """Gives the listener for each attempt's events."""

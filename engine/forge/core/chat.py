@@ -11,6 +11,7 @@ from msgspec import Struct
 Role = Literal["system", "user", "assistant", "tool"]
 FinishReason = Literal["stop", "length", "tool_calls", "refusal"]
 Effort = Literal["none", "minimal", "low", "medium", "high"]
+Purpose = Literal["embed", "rerank"]
 
 # Chat templates add a few tokens to each message, and may add a default system prompt.
 _TOKENS_PER_MESSAGE = 16
@@ -86,6 +87,15 @@ class Request(Struct, frozen=True, omit_defaults=True):
     """How many leading characters of the messages' content other waiting requests share."""
     logprobs: bool | None = None
     """True asks for the probability of each token of the reply."""
+    purpose: Purpose | None = None
+    """None for chat. Otherwise each user message is a text, and a reranker's query is the system message."""
+    dimensions: int | None = None
+    """How many numbers each vector is to have."""
+
+    @property
+    def texts(self) -> list[str]:
+        """Those to embed or to rerank."""
+        return [message.content for message in self.messages if message.role == "user"]
 
     def most_input_tokens(self) -> int:
         """A bound that needs no tokenizer: no token is shorter than a byte."""
@@ -97,6 +107,8 @@ class Request(Struct, frozen=True, omit_defaults=True):
                 total += _TOKENS_PER_MESSAGE + _byte_length(call.name + call.arguments)
             for thought in message.thoughts:
                 total += _byte_length(thought.text)
+        if self.purpose == "rerank":  # The query is read again with each document.
+            total += len(self.messages) * _byte_length(self.messages[0].content)
         if self.tools:
             total += _TOKENS_FOR_TOOL_USE + _byte_length(repr(self.tools))
         if self.schema is not None:
@@ -141,6 +153,10 @@ class Reply(Struct, omit_defaults=True):
     """Its cost at today's price, so never stored. None with no price, and NaN with no token counts."""
     logprob: float | None = None
     """The sum over its tokens, if the request asked for it."""
+    vectors: tuple[bytes, ...] = ()
+    """For each text of a request with a `purpose`: its vector or score, as little-endian 32-bit floats."""
+    weights: str | None = None
+    """With vectors: the kind of server and its mark for the model's weights, if it has one."""
 
     @property
     def reasoning(self) -> str:

@@ -148,6 +148,17 @@ class Dialect(Protocol):
         """
 
 
+@runtime_checkable
+class VectorDialect(Protocol):
+    """A dialect that also takes requests with a `purpose`: to embed, or to rerank."""
+
+    def build_vectors(self, request: Request, target: Target) -> HttpRequest:
+        """Raises CallError (MODEL_NOT_FOUND) if the server has no such route. It must cut no text."""
+
+    def read_vectors(self, payload: bytes) -> Reply:
+        """From a 200's body: `vectors` in the texts' order, and any `usage` and `model`. Raises CallError."""
+
+
 class Metrics(Protocol):
     """Counts what happens. Called for every attempt, so it must be cheap."""
 

@@ -1,7 +1,8 @@
 """Public helpers for writing a dialect. The built-in dialects are made of them."""
 
+from forge.core.vectors import packed
 from forge.dialects.decoding import Blocks, FinishReasons, JsonTranslator, PartialReply
-from forge.dialects.failures import BAD_JSON, classify, error_in_reply
+from forge.dialects.failures import BAD_JSON, classify, error_in_reply, not_a_reply
 from forge.dialects.framing import Framing, Lines, ServerSentEvents, WholeBody
 from forge.dialects.requests import anthropic_url, api_url, fields_set, is_azure, key_headers, native_url
 
@@ -23,4 +24,6 @@ __all__ = [
     "is_azure",
     "key_headers",
     "native_url",
+    "not_a_reply",
+    "packed",
 ]

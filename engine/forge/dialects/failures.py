@@ -30,6 +30,7 @@ _OVERFLOW = (
     r"|maximum (context|model|prompt) length|input token count.{0,40}exceeds|context.?(window.?)?overflow"
     r"|(exceed|greater than|larger than|longer than|overflows).{0,60}context[ _](length|size|window|limit)"
     r"|context[ _](length|size|window).{0,60}(exceed|not enough|too small)|reached context length"
+    r"|input.{0,30} too large to process|maximum input length|must have less than \d+ tokens"
 )
 _SHARED_WINDOW = "context size has been exceeded"
 """llama.cpp says this to every active call when together they fill its window."""
@@ -39,7 +40,7 @@ _UNSUPPORTED_CONTENT = (
 )
 _NO_MODEL = (
     r"model_not_found|deploymentnotfound|(unknown|invalid|no such) model\b|not a valid model|no models loaded"
-    r"|\bmodel:? (\S+ )?(was |is )?(not found|does not exist)"
+    r"|\bmodel:? (\S+ )?(was |is )?(not found|does not exist)|does not support (embeddings|reranking)"
 )
 _BAD_KEY = (
     r"invalid_api_key|api_key_invalid|authentication_error|api key (not valid|expired)|incorrect api key"

@@ -185,14 +185,14 @@ class AskerBuilder:
     def _route(self) -> Callable[[Names], Route]:
         if by_complexity := self._keys.compiled("complexity", self._routed, self._scope):
             return by_complexity
-        route: Route = self._keys.compiled("model", self._named, self._scope) or Route(pinned=self._pinned)
+        route: Route = self._keys.compiled("model", self.named, self._scope) or Route(pinned=self._pinned)
         if "model" not in self._keys and "complexity" not in self._keys:
             with self._scope.config.document.at("steps", self._step):
                 self._check_endpoints_choose()
         self.routes = [route]
         return lambda names: route
 
-    def _named(self, given: str, path: KeyPath) -> Route:
+    def named(self, given: str, path: KeyPath) -> Route:
         config, before = self._scope.config, len(self._scope.uses)
         model = str(self._scope.constant(given, path))
         check_served(model, config)

@@ -9,7 +9,9 @@ from forge.core.errors import Problem, suggest
 from forge.pipeline.document import dotted
 from forge.pipeline.model import Pipeline
 from forge.pipeline.scope import Use
+from forge.pipeline.similarities import check_similarities
 from forge.pipeline.steps import CompiledStep
+from forge.steps.asker import ModelAsker
 from forge.steps.record import FIELDS
 from forge.steps.reduce import ITEMS
 
@@ -58,6 +60,7 @@ class Binder:
                     is_data = used in self._binding.columns or used == ROW
                     reads[name] |= {used} if is_data else reads.get(used, set())
             self._bind_all(self._pipeline.late_uses, self._steps, variant.steps)
+            check_similarities(variant.steps, self._pipeline.late_uses, self._document)
         self._binding.reads = {name: tuple(sorted(names)) for name, names in reads.items()}
         return self._binding
 
@@ -132,7 +135,9 @@ class Binder:
             return f"{where}: the step asks no model", f"For its value, write {name}."
         if fields == ["confidence"] and not any(asker.request.logprobs for asker in askers):
             return f"{where}.confidence would always be null", f"Give '{name}' logprobs: true."
-        if fields == ["refused"] and not any(asker.allow_refusal for asker in askers):
+        if fields == ["refused"] and not any(
+            isinstance(each, ModelAsker) and each.allow_refusal for each in askers
+        ):
             return f"{where}.refused could never be true", f"Give '{name}' allow_refusal: true."
         return None
 

@@ -25,8 +25,11 @@ from forge.steps.outside import AppEndpoint, StoredResults
 from forge.steps.prompt import PromptStep, ValueStep
 from forge.steps.read import ReadStep
 from forge.steps.reduce import ITEMS, ReduceStep
+from forge.steps.vectors import EmbedStep, ModelEmbedder, ModelReranker
 from forge.templating.compiler import Template
 from forge.templating.values import NeedsSkippedStep, plain
+
+Asking = ModelAsker | ModelEmbedder | ModelReranker
 
 _FLOW_KEYS = ("when", "for_each", "samples", "min_ok")
 
@@ -35,7 +38,7 @@ class CompiledStep(Struct):
     node: Node
     kind: str
     uses: list[Use]
-    askers: list[tuple[ModelAsker, list[Route]]]
+    askers: list[tuple[Asking, list[Route]]]
     schema: AnswerSchema | None
     """The schema of its value, where that is one fixed for all rows."""
     apps: tuple[str, ...] = ()
@@ -54,12 +57,14 @@ class StepCompiler:
         self._scope = scope
         self._path: KeyPath = ("steps", name)
         self._document = scope.config.document
-        self._askers: list[tuple[ModelAsker, list[Route]]] = []
+        self._askers: list[tuple[Asking, list[Route]]] = []
         self._schema: AnswerSchema | None = None
         self._has_table = False
         self._apps: list[str] = []
         self._results: StoredResults | None = None
-        self._kind = "value" if "value" in given else given.get("uses", "prompt")
+        self._taken: set[str] = set()
+        """The step's keys that a plugin's step kind has a use for."""
+        self._kind = next((key for key in ("value", "embed") if key in given), given.get("uses", "prompt"))
         if "read" in given:
             self._kind = "read"
         defaults = scope.config.section("defaults") if self._kind not in ("value", "read") else {}
@@ -79,6 +84,8 @@ class StepCompiler:
             self._refuse_keys_but("read", *_FLOW_KEYS)
             path = keys.compiled("read", scope.value, scope)
             action = path and ReadStep(path, FolderTexts(scope.config))
+        elif self._kind == "embed":
+            action = self._embed_step()
         else:
             action = self._asking_step() if "uses" not in keys else self._plugin_step()
         if "min_ok" in self._given and "for_each" not in keys and "samples" not in keys:
@@ -109,8 +116,19 @@ class StepCompiler:
         )
 
     def _refuse_keys_but(self, *allowed: str) -> None:
+        article = "an" if self._kind == "embed" else "a"
         for key in self._given.keys() - set(allowed):
-            self._document.report((*self._path, key), f"a {self._kind} step does not take this key")
+            self._document.report((*self._path, key), f"{article} {self._kind} step does not take this key")
+
+    def _embed_step(self) -> EmbedStep | None:
+        self._refuse_keys_but(
+            "embed", "model", "dimensions", *(key for key in _FLOW_KEYS if key not in ("samples",))
+        )
+        text = self._keys.compiled("embed", self._scope.template, self._scope)
+        with self._document.at(*self._path):
+            embedder = self.embedder()
+            return EmbedStep(text, embedder) if text else None
+        return None
 
     def _asking_step(self) -> PromptStep | ReduceStep | None:
         keys, scope, report = self._keys, self._scope, self._document.report
@@ -135,6 +153,8 @@ class StepCompiler:
 
     def _prompt_step(self) -> PromptStep:
         keys, scope = self._keys, self._scope
+        if "dimensions" in keys:
+            self._document.report(keys.paths["dimensions"], "it needs 'embed'")
         if "with" in keys:
             self._document.report(keys.paths["with"], "it needs 'uses'")
         if "revision" in keys:
@@ -176,6 +196,7 @@ class StepCompiler:
         asker = builder.build()
         self._askers.append((asker, builder.routes))
         self._schema = builder.fixed_schema
+        self._taken.update(ASKING_KEYS)
         return asker
 
     def _plugin_step(self) -> PluginStep | None:
@@ -185,7 +206,7 @@ class StepCompiler:
             with self._document.at(*self._path, "with"), setting_up(f"the step kind '{self._kind}'"):
                 step = PluginStep(factory(self))
         if step is not None:
-            taken = (*(ASKING_KEYS if self._askers else ()), *(["revision"] if self._results else ()))
+            taken = (*self._taken, *(["revision"] if self._results else ()))
             self._refuse_keys_but("uses", "with", *_FLOW_KEYS, *taken)
         return step
 
@@ -227,6 +248,32 @@ class StepCompiler:
         merged = base.over(keys, (*self._path, "with"), self._scope)
         merged.values = {key: value for key, value in merged.values.items() if value is not None}
         return self._asker(merged, pinned)
+
+    def embedder(self, *, model: str | None = None, dimensions: int | None = None) -> ModelEmbedder:
+        keys = self._own_keys(model=model, dimensions=dimensions)
+        embedder = ModelEmbedder(self._pinned_route(keys), keys.count("dimensions", self._scope, least=1))
+        self._askers.append((embedder, [embedder.route]))
+        self._taken.update(("model", "dimensions"))
+        return embedder
+
+    def reranker(self, *, model: str) -> ModelReranker:
+        reranker = ModelReranker(self._pinned_route(self._own_keys(model=model)))
+        self._askers.append((reranker, [reranker.route]))
+        return reranker
+
+    def _own_keys(self, **over: Any) -> Keys:
+        """Without the pipeline's defaults, whose model is one that writes."""
+        given = {key: value for key, value in over.items() if value is not None}
+        return (
+            Keys().over(self._given, self._path, self._scope).over(given, (*self._path, "with"), self._scope)
+        )
+
+    def _pinned_route(self, keys: Keys) -> Route:
+        if "model" not in keys:
+            hint = "Neither 'defaults' nor an endpoint chooses a model that embeds."
+            raise UsageError(Problem("it needs its own 'model'", hint=hint))
+        builder = AskerBuilder(keys, self._name, self._scope, pinned=True)
+        return keys.compiled("model", builder.named, self._scope) or Route(pinned=True)
 
     def table[T](self, source: str | Mapping[str, Any], value: str, prepare: Prepare[T]) -> Callable[[], T]:
         self._has_table = True

@@ -121,6 +121,11 @@ class Execution:
         from forge.call.batches import BatchTransport
 
         if self._batch:
+            for name, step in self.job.pipeline.variants[0].steps.items():
+                if any(asker.request.purpose for asker, _ in step.askers):
+                    log.info(
+                        "%s: embedding and reranking go live, at the full price, even with --batch.", name
+                    )
             session.limit = RowLimit(limits.BATCH_WINDOW_ROWS - 1, limits.BATCH_WINDOW_BYTES)
         return BatchTransport(scope, store, submits=self._batch, fresh=self._fresh).open(session.stopping)
 

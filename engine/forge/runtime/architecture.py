@@ -118,6 +118,16 @@ class Architecture(Struct, frozen=True):
                 names[f"model.layers.{number}.{name}"] = [f"blk.{number}.{part}" for part in parts]
         return {f"{name}.weight": [f"{part}.weight" for part in parts] for name, parts in names.items()}
 
+    def is_unused(self, name: str) -> bool:
+        return name.endswith("rotary_emb.inv_freq")
+
+    def arranged(self, name: str, values: NDArray[Any]) -> NDArray[Any]:
+        """transformers rotates row i of a head with row i + half; llama.cpp rotates neighbours."""
+        if not name.endswith(("q_proj.weight", "k_proj.weight")):
+            return values
+        halves = values.reshape(-1, 2, self.head_dim // 2, values.shape[1])
+        return halves.transpose(0, 2, 1, 3).reshape(values.shape)
+
     def frequency_divisors(self) -> NDArray[np.float32] | None:
         """Llama 3's scaling: slow rotations are slowed by `factor`, fast ones kept, the rest blended."""
         rope = self.rope
@@ -132,7 +142,7 @@ class Architecture(Struct, frozen=True):
 def read_architecture(config: dict[str, Any]) -> Architecture:
     kinds = config.get("architectures")
     if kinds not in ([_LLAMA], [_GRANITE]):
-        raise ValueError(f"its architecture is {kinds}, not {_LLAMA} or {_GRANITE}")
+        raise ValueError(f"its architecture is {kinds}, not {_LLAMA}, {_GRANITE} or a BERT")
     given = {key: value for key, value in config.items() if value is not None}
     given |= _read_granite(given) if kinds == [_GRANITE] else {"granite": None}
     rope = given.get("rope_scaling") or given.get("rope_parameters") or {}

@@ -1,4 +1,4 @@
-"""Converts a Llama or Granite safetensors model to a 16-bit GGUF, one tensor at a time."""
+"""Converts a Llama, Granite or BERT safetensors model to a 16-bit GGUF, one tensor at a time."""
 
 import math
 import os
@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from forge.runtime.architecture import read_architecture
+from forge.runtime.architecture import Architecture, read_architecture
+from forge.runtime.encoder import MODULES_FILE, POOLING_FILE, Encoder, WordPieces, is_encoder, read_encoder
 from forge.runtime.faults import unusable
 from forge.runtime.vocabulary import Vocabulary
 
@@ -28,8 +29,12 @@ SETTINGS_FILES = (
     "tokenizer_config.json",
     _TEMPLATE,
     _INDEX,
+    MODULES_FILE,
+    POOLING_FILE,
 )
 _FLOAT_TYPES = (np.float32, np.float16, ml_dtypes.bfloat16)
+_ADDED_TO_ACTIVATIONS = ("position_embeddings.weight", "token_type_embeddings.weight")
+"""llama.cpp wants these in 32 bits, as it does biases."""
 
 
 class Conversion:
@@ -40,7 +45,7 @@ class Conversion:
         self._name = name
         with self._refusing():
             config = self._json("config.json")
-            self._architecture = read_architecture(config)
+            self._architecture = self._read_architecture(config)
             self._vocabulary = self._read_vocabulary(config)
             shards = self._json(_INDEX).get("weight_map", {}).values()
             self.weight_files: list[str] = sorted(set(shards)) or ["model.safetensors"]
@@ -74,10 +79,21 @@ class Conversion:
         path = self._folder / file
         return msgspec.json.decode(path.read_bytes(), type=dict[str, Any]) if path.exists() else {}
 
-    def _read_vocabulary(self, config: dict[str, Any]) -> Vocabulary:
+    def _read_architecture(self, config: dict[str, Any]) -> Architecture | Encoder:
+        if not is_encoder(config):
+            return read_architecture(config)
+        listing = self._folder / MODULES_FILE
+        modules = listing.read_bytes() if listing.exists() else b"[]"
+        return read_encoder(
+            config, msgspec.json.decode(modules, type=list[dict[str, Any]]), self._json(POOLING_FILE)
+        )
+
+    def _read_vocabulary(self, config: dict[str, Any]) -> Vocabulary | WordPieces:
         tokenizer = self._json("tokenizer.json")
         if not tokenizer:
             raise ValueError("it has no tokenizer.json")
+        if is_encoder(config):
+            return WordPieces(tokenizer, self._architecture.vocab_size)
         settings = self._json("special_tokens_map.json") | self._json("tokenizer_config.json")
         if (template := self._folder / _TEMPLATE).exists():
             settings["chat_template"] = template.read_text(encoding="utf-8")
@@ -90,7 +106,7 @@ class Conversion:
         homes = self._locate_tensors(shapes)
         names = self._architecture.gguf_names()
         for name, shape in shapes.items():
-            stored = _stored_type(shape)
+            stored = _stored_type(name, shape)
             part = (shape[0] // len(names[name]), *shape[1:])
             for renamed in names[name]:
                 writer.add_tensor_info(renamed, part, stored, math.prod(part) * stored.itemsize)
@@ -115,7 +131,7 @@ class Conversion:
             # A tied model may be saved with its output layer. If that differs, it is the one to use.
             shapes["lm_head.weight"] = shapes["model.embed_tokens.weight"]
         for name in homes:
-            if name not in shapes and not name.endswith("rotary_emb.inv_freq"):
+            if name not in shapes and not self._architecture.is_unused(name):
                 raise ValueError(f"its tensor {name} is not part of its architecture")
         return homes
 
@@ -124,16 +140,13 @@ class Conversion:
             values = shard.get_tensor(name)
         if values.dtype not in _FLOAT_TYPES or values.shape != shape:
             raise ValueError(f"{name} is {values.dtype} {values.shape}, where floats {shape} belong")
-        if name.endswith(("q_proj.weight", "k_proj.weight")):
-            # transformers rotates row i of a head with row i + half; llama.cpp rotates neighbours.
-            halves = values.reshape(-1, 2, self._architecture.head_dim // 2, shape[1])
-            values = halves.transpose(0, 2, 1, 3).reshape(shape)
+        values = self._architecture.arranged(name, values)
         with np.errstate(over="ignore"):
-            stored: NDArray[Any] = values.astype(_stored_type(shape))
+            stored: NDArray[Any] = values.astype(_stored_type(name, shape))
         if not np.isfinite(stored).all():
             raise ValueError(f"{name} has values that do not fit 16-bit floats")
         return stored
 
 
-def _stored_type(shape: tuple[int, ...]) -> np.dtype[Any]:
-    return np.dtype(np.float32 if len(shape) == 1 else np.float16)
+def _stored_type(name: str, shape: tuple[int, ...]) -> np.dtype[Any]:
+    return np.dtype(np.float32 if len(shape) == 1 or name.endswith(_ADDED_TO_ACTIVATIONS) else np.float16)

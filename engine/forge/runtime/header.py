@@ -5,11 +5,13 @@ import struct
 from pathlib import Path
 from typing import BinaryIO
 
+from forge.core.chat import Purpose
 from forge.runtime.faults import unusable
 
 _STRING, _ARRAY = 8, 9
 _NUMBER_FORMATS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _LONGEST_KEY = 65535
+_PURPOSE_OF_POOLING: dict[int, Purpose] = {1: "embed", 2: "embed", 3: "embed", 4: "rerank"}
 
 
 def trained_window(path: Path) -> int | None:
@@ -18,6 +20,11 @@ def trained_window(path: Path) -> int | None:
 
 def layer_count(path: Path) -> int | None:
     return _model_number(path, b"block_count")
+
+
+def purpose_of(path: Path) -> Purpose | None:
+    """None for a model that writes. One that embeds or reranks says how it pools its tokens."""
+    return _PURPOSE_OF_POOLING.get(_model_number(path, b"pooling_type") or 0)
 
 
 def _model_number(path: Path, name: bytes) -> int | None:

@@ -10,10 +10,11 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from forge.core.chat import Purpose
 from forge.core.errors import CallError, Problem, UsageError, missing_extra
 from forge.core.settings import RuntimeSpec
 from forge.runtime.child import python_command
-from forge.runtime.header import layer_count, trained_window
+from forge.runtime.header import layer_count, purpose_of, trained_window
 from forge.runtime.library import LocalModel
 from forge.runtime.pull import check_download
 from forge.runtime.reference import hub_reference, parts_of
@@ -62,6 +63,12 @@ class Launch(Struct, frozen=True):
     slots: int
     total_context: int
     gpu_layers: int | None
+    purpose: Purpose | None = None
+
+    @property
+    def batch(self) -> int | None:
+        """A model that pools must read a whole text in one batch."""
+        return self.total_context // self.slots if self.purpose else None
 
     def command(self) -> list[str]:
         program = installed_server()
@@ -76,8 +83,12 @@ class Launch(Struct, frozen=True):
             "--parallel": self.slots,
             "--ctx-size": self.total_context,
             "--gpu-layers": self.gpu_layers,
+            "--batch-size": self.batch,
+            "--ubatch-size": self.batch,
         }
         words = [str(word) for option in options.items() if option[1] is not None for word in option]
+        if self.purpose:
+            words.append("--embeddings" if self.purpose == "embed" else "--reranking")
         return [program, *words, "--jinja", "--no-context-shift", "--no-webui"]
 
 
@@ -97,6 +108,7 @@ def plan_launch(spec: RuntimeSpec, model: LocalModel) -> Launch:
         slots=slots,
         total_context=window * slots,
         gpu_layers=spec.gpu_layers,
+        purpose=purpose_of(model.path),
     )
 
 

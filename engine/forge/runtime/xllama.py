@@ -25,6 +25,11 @@ def serve(launch: Launch) -> None:
     params.n_ctx = launch.total_context
     params.ctx_shift = False
     params.cache_ram_mib = PROMPT_CACHE_MIB
+    if launch.batch:
+        params.embedding = True
+        params.n_batch = params.n_ubatch = launch.batch
+    if launch.purpose == "rerank":
+        params.pooling_type = xllamacpp.llama_pooling_type.LLAMA_POOLING_TYPE_RANK
     if launch.gpu_layers is not None:
         params.n_gpu_layers = launch.gpu_layers
     try:

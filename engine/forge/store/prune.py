@@ -34,7 +34,8 @@ def size_of(store: Store) -> int:
 
 def holdings(store: Store, by: str) -> list[Holding]:
     """`by` is `model` or `pipeline`."""
-    text = "CAST(reply AS TEXT)"
+    blob = "CAST(reply AS BLOB)"  # A vector follows its reply's JSON, on a new line.
+    text = f"CAST(iif(instr({blob}, x'0a'), substr({blob}, 1, instr({blob}, x'0a')), reply) AS TEXT)"
     tokens = f"total(iif(json_valid({text}), json_extract({text}, '$.usage.{{}}_tokens'), 0))".format
     query = (
         f"SELECT {by}, count(*), sum(length(reply)), {tokens('input')}, {tokens('output')},"

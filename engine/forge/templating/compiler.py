@@ -39,6 +39,8 @@ class Compiled:
         """Each `a.b.c` in it, as a tuple."""
         self.forge_paths = frozenset(_forge_paths(tree))
         """Each `_forge.steps.NAME` in it, with the fields that follow."""
+        self.compared = list(_compared(tree))
+        """For each use of `similarity`: the names on one side, and those on the other."""
         self.trials = compiler.trials(source, tree)
         """Expressions that raise if a filter's arguments are bad, whatever it will be applied to."""
         nesting = _Nesting(self._nested.values)
@@ -82,6 +84,16 @@ class Compiled:
         if isinstance(error, TemplateError | TypeError | ValueError):
             cause = str(error)
         return CallError(ErrorCode.TEMPLATE, f"{cause}, in `{source[:80]}{'…' if len(source) > 80 else ''}`")
+
+
+def _compared(tree: nodes.Template) -> Iterator[tuple[set[str], set[str]]]:
+    def names_in(*parts: nodes.Node | None) -> set[str]:
+        return {each.name for each in nodes.List(list(filter(None, parts))).find_all(nodes.Name)}
+
+    for each in tree.find_all(nodes.Filter):
+        is_mapped = each.name == "map" and each.args[:1] == [nodes.Const("similarity")]
+        if each.name == "similarity" or is_mapped:
+            yield names_in(each.node), names_in(*each.args, *each.kwargs)
 
 
 class Template(Compiled):

@@ -16,6 +16,7 @@ from forge.testing.script import (
     Usage,
 )
 from forge.testing.server import FakeServer
+from forge.testing.vectors import fake_vector
 
 __all__ = [
     "Answer",
@@ -32,4 +33,5 @@ __all__ = [
     "StreamError",
     "ToolCall",
     "Usage",
+    "fake_vector",
 ]

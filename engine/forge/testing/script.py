@@ -27,7 +27,7 @@ def text_of(content: str | list[Json] | None) -> str:
 
 @dataclass
 class Call:
-    """One chat request, refused or not."""
+    """One request to a model, refused or not."""
 
     number: int  # from 1, in order of arrival
     model: str
@@ -49,6 +49,12 @@ class Call:
     def prompt(self) -> str:
         """The text of the last user message."""
         return next((m["content"] for m in reversed(self.messages) if m["role"] == "user"), "")
+
+    @property
+    def texts(self) -> list[str]:
+        """Those to embed or to rerank. A chat request has none."""
+        given = self.body.get("documents") or self.body.get("input") or []
+        return [given] if isinstance(given, str) else list(given)
 
     @property
     def system(self) -> str:

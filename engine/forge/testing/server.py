@@ -7,17 +7,19 @@ import sys
 import threading
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from typing import NamedTuple, Self
 
 import msgspec
 from aiohttp import web
 
+from forge.testing import vectors
 from forge.testing.batches import BATCH_ROUTES, Batch
 from forge.testing.delivery import ChatDelivery, Delivery
 from forge.testing.kinds import KINDS
 from forge.testing.kinds.generic import Machine, Refusal
 from forge.testing.script import Action, Answer, Call, Drop, Failure, Json, Script, as_action
-from forge.testing.wires import Wire
+from forge.testing.wires import OllamaWire, OpenAIWire, Wire
 
 
 class Request(NamedTuple):
@@ -33,6 +35,9 @@ class FakeServer(Machine):
     which runs on the server's own event loop. With none, the prompt is echoed. A request that the server
     refuses is recorded but takes no turn. An exception in a script is raised when the block ends.
 
+    `vectors` is a function from a `Call` to embed or rerank, to a vector or a score for each of its
+    `texts`, or to a `Failure` or a `Raw`. If it gives None, texts that share words come out close.
+
     `routes` adds or replaces routes: `{"GET /v1/models": Failure(503)}`. A value is JSON, a `Failure`,
     a `Raw`, or a function from the request's parameters to one of them.
     """
@@ -41,6 +46,7 @@ class FakeServer(Machine):
     kind: str = "generic"
     _: KW_ONLY
     routes: Mapping[str, object] = field(default_factory=dict)
+    vectors: Callable[[Call], object] | None = None
     port: int = 0
     hold_batches: bool = False  # while true, no batch ends
     on_batch: Callable[[Batch], object] | None = None  # may give the answer to a batch's submission
@@ -89,9 +95,12 @@ class FakeServer(Machine):
         self.requests.append(Request(request.method, request.path))
         delivery = Delivery(request, self._kind)
         try:
-            wire = self._kind.wire(request.path) if request.method == "POST" else None
-            if wire and f"POST {request.path}" not in self.routes:
-                return await self._chat(request, wire)
+            if request.method == "POST" and f"POST {request.path}" not in self.routes:
+                if wire := self._kind.wire(request.path):
+                    return await self._serve(request, wire, partial(self._chat, request, wire))
+                if api := self._kind.vector_routes.get(request.path):
+                    wire = OllamaWire if api == "ollama" else OpenAIWire
+                    return await self._serve(request, wire, partial(self._vectors, delivery))
             result = await self._route(request)
             return delivery.drop() if isinstance(result, Drop) else await delivery.send(result)
         except Refusal as refusal:
@@ -112,7 +121,24 @@ class FakeServer(Machine):
             return self._kind.unknown_route(request.method, request.path)
         return await _resolve(route, {**request.query, **await _read_json(request)})
 
-    async def _chat(self, request: web.BaseRequest, wire: type[Wire]) -> web.StreamResponse:
+    async def _chat(self, request: web.BaseRequest, wire: type[Wire], call: Call) -> web.StreamResponse:
+        delivery = ChatDelivery(request, self._kind, call, wire, await self._kind.prepare(call))
+        return await delivery.perform(await self._next_action(call))
+
+    async def _vectors(self, delivery: Delivery, call: Call) -> web.StreamResponse:
+        call.streamed, model = False, await vectors.prepare(self._kind, call)
+        given = await _resolve(self.vectors, call)
+        results = vectors.usual_results(self._kind, call, model) if given is None else given
+        return await delivery.send(
+            vectors.reply(self._kind, call, model, results) if isinstance(results, list) else results
+        )
+
+    async def _serve(
+        self,
+        request: web.BaseRequest,
+        wire: type[Wire],
+        answer: Callable[[Call], Awaitable[web.StreamResponse]],
+    ) -> web.StreamResponse:
         call = self._record(request, wire, await _read_json(request))
         self._kind.admit(request.path, request.headers)
         if self.rate_limit is not None and self.in_flight >= self.rate_limit:
@@ -121,8 +147,7 @@ class FakeServer(Machine):
         self.peak_in_flight = max(self.peak_in_flight, self.in_flight)
         try:
             async with self._slots:
-                delivery = ChatDelivery(request, self._kind, call, wire, await self._kind.prepare(call))
-                return await delivery.perform(await self._next_action(call))
+                return await answer(call)
         except asyncio.CancelledError, ConnectionError:
             call.disconnected = self._listener is not None
             raise

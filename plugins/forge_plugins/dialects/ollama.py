@@ -29,7 +29,7 @@ from forge.dialects import (
     key_headers,
     native_url,
 )
-from forge_plugins.dialects import prompting
+from forge_plugins.dialects import prompting, vectors
 from forge_plugins.dialects.learning import (
     Refusals,
     Refused,
@@ -41,6 +41,8 @@ from forge_plugins.dialects.learning import (
 
 class OllamaDialect:
     classify = staticmethod(classify)
+    build_vectors = staticmethod(vectors.ollama_request)
+    read_vectors = staticmethod(vectors.read_vectors)
 
     def __init__(self, context: StageContext[Dialect]) -> None:
         self._refusals = Refusals()

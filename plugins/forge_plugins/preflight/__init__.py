@@ -47,10 +47,13 @@ class WindowPreflight:
         self._ollama_defaults: dict[tuple[str, str], asyncio.Task[int | None]] = {}
 
     async def check(self, request: Request, target: Target) -> None:
+        if request.purpose is not None:
+            await self._check_texts(request, target)
+            return
         _check_content(request, target)
         window = self._window(request, target)
         if window is None or window.holds(request.most_input_tokens()):
-            return
+            return None
         if target.server.kind == "ollama":
             await self._settle_ollama_window(request, target)
             window = self._window(request, target) or window
@@ -64,8 +67,11 @@ class WindowPreflight:
     def verify(self, request: Request, target: Target, reply: Reply) -> None:
         usage = reply.usage
         if usage is None or not usage.input_tokens:
-            return
+            return None
         read = usage.input_tokens
+        if request.purpose is not None:
+            _verify_texts(request, target, read)
+            return
         window = self._window(request, target)
         if window is not None and not window.holds(read):
             # Where nothing could count beforehand, the count first shows here.
@@ -88,7 +94,7 @@ class WindowPreflight:
 
     async def count(self, request: Request, target: Target) -> int:
         with suppress(CallError):  # The dialect may refuse to build the request.
-            if (exact := await self._counts.count(request, target)) is not None:
+            if not request.purpose and (exact := await self._counts.count(request, target)) is not None:
                 return exact
         name, request = None, self._as_sent(request, target)
         with suppress(CallError):  # `check` reports a misspelt tokenizer.
@@ -99,6 +105,27 @@ class WindowPreflight:
         for task in self._ollama_defaults.values():
             task.cancel()
         await asyncio.gather(*self._ollama_defaults.values(), return_exceptions=True)
+
+    async def _check_texts(self, request: Request, target: Target) -> None:
+        """Each text has the window to itself. A server that is sure to refuse one counts it better."""
+        if (whole := self._window(request, target)) is None:
+            return
+        if _refuses_long_texts(target) and not _only_forge_knows_window(target):
+            return
+        window, query = (
+            Window(whole.tokens, 0, is_for_input=True),
+            request.messages[: request.purpose == "rerank"],
+        )
+        for message in request.messages[len(query) :]:
+            alone = replace(request, messages=(*query, message))
+            if not window.holds(alone.most_input_tokens()):
+                tokens, amount = await self._count_here(alone, target, window)
+                if not window.holds(tokens):
+                    raise CallError(
+                        ErrorCode.OVERFLOW,
+                        f"the text ({amount} tokens) does not fit the {window.tokens:,}-token window of "
+                        f"{target.model} on {target.endpoint.id}. Split it with the chunks filter.",
+                    )
 
     async def _count_here(self, request: Request, target: Target, window: Window) -> tuple[int, str]:
         """A count that is safe to refuse on, and how to say it."""
@@ -235,6 +262,21 @@ def _ollama_num_ctx(request: Request, target: Target) -> int | None:
 def _refuses_reliably(target: Target) -> bool:
     """The server answers a prompt that is too long with an error, never by cutting it."""
     return target.api == "ollama" or target.server.kind in _REFUSE_RELIABLY
+
+
+def _refuses_long_texts(target: Target) -> bool:
+    """Ollama is always asked for vectors on its own route."""
+    return _refuses_reliably(target) or target.server.kind == "ollama"
+
+
+def _verify_texts(request: Request, target: Target, read: int) -> None:
+    may_cut = request.purpose == "embed" and not _refuses_long_texts(target)
+    if may_cut and _SMALLEST_CUT <= read < fewest_tokens("\n".join(request.texts), read):
+        raise CallError(
+            ErrorCode.OVERFLOW,
+            f"{target.model} on {target.endpoint.id} read only {read:,} tokens of a longer text. "
+            "Split it with the chunks filter.",
+        )
 
 
 _SMALLEST_CUT = 250

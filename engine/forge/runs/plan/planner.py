@@ -2,24 +2,28 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import partial
+from hashlib import shake_128
 from typing import Any, cast
 
 from msgspec import Struct, json
 
 from forge.call.caller import CacheMiss
+from forge.call.packs import PackSize, pack_key
 from forge.call.routing import ResolvedRoute
 from forge.core.calls import AskOptions, Lineage
 from forge.core.chat import Reply, Request
 from forge.core.errors import CallError, ErrorCode
 from forge.core.settings import Price, Route
 from forge.core.steps import Names
+from forge.core.vectors import packed, size_of
 from forge.runs.job import Job
 from forge.runs.plan.replay import Replay, TokenCounter, Unknown
 from forge.runs.row import RowRun, WorkItem
 from forge.steps.answers import AnswerSchema
+from forge.steps.asker import ModelAsker
 from forge.steps.context import Context
 from forge.steps.node import Node
 from forge.store.replies import Store
@@ -33,6 +37,7 @@ LIST_LENGTH = 3
 _MOST_DEPTH = 6
 _MOST_ITEMS = 100
 _CHARS_PER_TOKEN = 4
+_MADE_UP_DIMENSIONS = 384
 
 
 class Spending(Struct):
@@ -59,6 +64,8 @@ class StepPlan(Struct):
     models: dict[tuple[str, Price | None], Spending] = {}
     estimated_calls: int = 0
     """Those of the calls that follow from a made-up answer."""
+    texts: int = 0
+    """To be embedded or reranked. Many share a call."""
     stored: int = 0
     stored_output_tokens: int = 0
     stored_with_usage: int = 0
@@ -76,6 +83,8 @@ class StepPlan(Struct):
     def reply_tokens(self) -> int:
         if self.stored_with_usage:
             return round(self.stored_output_tokens / self.stored_with_usage)
+        if self.texts and self.max_tokens is None:
+            return 0
         return self.max_tokens or ASSUMED_REPLY_TOKENS
 
 
@@ -92,6 +101,9 @@ class Planner:
         self.cut_short: dict[str, int] = defaultdict(int)
         """How many rows could not be followed through each step."""
         self._planned: set[tuple[bytes, str]] = set()
+        self._packs: dict[Hashable, PackSize] = {}
+        self._vector_sizes: dict[tuple[str | None, str | None], int] = {}
+        """Of the stored vectors, by model and purpose."""
         self._one_call_at_a_time = asyncio.Lock()
         self._row = 0
         self._guessed_steps: set[str] = set()
@@ -114,6 +126,8 @@ class Planner:
                 names = frozenset((*when.names, *(items.names if items else ())))
                 step.node.when = cast(Expression, AssumedTrue(when, partial(follows_a_guess, names)))
             for asker, _ in step.askers:
+                if not isinstance(asker, ModelAsker):
+                    continue
                 if asker.ensure is not None:
                     asker.ensure = cast(Expression, AssumedTrue(asker.ensure, lambda: self._has_just_guessed))
                 if asker.schema is not None:
@@ -158,6 +172,8 @@ class Planner:
         plan = self.steps[name]
         needs = self.job.pipeline.variants[0].steps[name].node.needs
         is_estimate = id(how.lineage) in self._guessed_lineages or not self._guessed_steps.isdisjoint(needs)
+        if request.purpose == "embed":  # The texts of one step do not follow from one another.
+            is_estimate = not self._guessed_steps.isdisjoint(needs)
         if plan.first_request is None and not is_estimate:
             plan.first_request = self._row, request
             with suppress(CallError):  # Reported if the reply is not stored.
@@ -169,6 +185,8 @@ class Planner:
             self._is_estimate = is_estimate
             reply = await self.replay.caller.ask(request, route, how)
         self._has_just_guessed = not reply.reused
+        if reply.reused and reply.vectors and not request.dimensions:
+            self._vector_sizes[route.model, request.purpose] = size_of(reply.vectors[0])
         if not reply.reused:
             self._guessed_steps.add(name)
             self._guessed_lineages[id(how.lineage)] = how.lineage
@@ -184,16 +202,31 @@ class Planner:
             self._planned.add((key, route.first_model))
             tokens = await plan.counter.count(sent, self.targets.offline(target))
             price = target.settings.price and target.settings.price.tier(tokens)
-            if price and self._batch:
+            if price and self._batch and request.purpose is None:
                 price = await self.targets.batch_price(target, price)
             spending = plan.models.setdefault((target.model, price), Spending())
-            spending.calls += 1
+            is_new_call = request.purpose is None or not self._joins_a_pack(request, route, miss)
+            spending.calls += is_new_call
+            plan.texts += request.purpose is not None
             spending.input_tokens += tokens
-            plan.estimated_calls += self._is_estimate
+            plan.estimated_calls += self._is_estimate and is_new_call
+        if request.purpose is not None:
+            usual = 1 if request.purpose == "rerank" else _MADE_UP_DIMENSIONS
+            size = request.dimensions or self._vector_sizes.get((route.first_model, request.purpose), usual)
+            return Reply("", "stop", vectors=(packed(byte - 127.5 for byte in shake_128(key).digest(size)),))
         tokens = min(plan.reply_tokens, _MOST_MADE_UP_TOKENS)
         # A plugin's step may give up on some choices, and its first is the likeliest to let it go on.
         varied = self.job.pipeline.variants[0].steps[name].kind == "prompt"
         return Reply(made_up(request.schema, key, tokens, varied=varied), "stop", logprob=0)
+
+    def _joins_a_pack(self, request: Request, route: ResolvedRoute, miss: CacheMiss) -> bool:
+        """As it would if every pack were filled."""
+        key = pack_key(request, route, miss)
+        if key in self._packs and self._packs[key].take(request):
+            return True
+        self._packs[key] = PackSize()
+        self._packs[key].take(request)
+        return False
 
 
 def made_up(schema: dict[str, Any] | None, key: bytes, tokens: int, *, varied: bool) -> str:

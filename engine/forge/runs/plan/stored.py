@@ -8,12 +8,14 @@ from typing import Any
 from msgspec import json
 
 from forge.call.answers import fault_for_step, tidied
+from forge.call.vectors import from_stored
 from forge.core.calls import AskOptions
 from forge.core.chat import Message, Reply, Request
 from forge.core.errors import CallError, Problem, UsageError
 from forge.core.servers import ServerInfo, Target
 from forge.core.settings import Endpoint, ModelSettings, Route
 from forge.core.text import counted
+from forge.core.vectors import unpacked
 from forge.results.text import label
 from forge.runs.job import Job
 from forge.runs.plan.replay import Replay, Unknown, unknown
@@ -93,7 +95,7 @@ class Transcript:
                     len(conversation),
                 )
         stored = next((each for each in self._used if each.model != TOOL), None)
-        raw = stored and json.decode(stored.reply, type=Reply)
+        raw = stored and from_stored(stored.reply)
         lines += [
             "",
             title,
@@ -106,11 +108,17 @@ class Transcript:
         reply = tidied(raw, request, self.replay.scope.settings)
         conversations.append((*request.messages, reply.as_message()))
         facts = [f"{reply.model} on {reply.endpoint}", f"finish: {reply.finish_reason}"]
-        if reply.usage:
+        if reply.vectors:
+            numbers = unpacked(reply.vectors[0])
+            facts[1] = (
+                f"score: {numbers[0]:g}" if request.purpose == "rerank" else f"{len(numbers):,} numbers"
+            )
+        elif reply.usage:
             facts.append(f"{reply.usage.input_tokens:,} tokens in, {reply.usage.output_tokens:,} out")
         if reply.fallback_from:
             facts.append(f"fallback from {reply.fallback_from}")
-        lines += [f"  -- reply from {'; '.join(facts)}", *message_lines(reply.as_message())]
+        lines.append(f"  -- reply from {'; '.join(facts)}")
+        lines += () if reply.vectors else message_lines(reply.as_message())
         if fault := fault_for_step(reply, request, how):
             lines.append(f"  a run would ask again:\n{fault}")
 

@@ -111,7 +111,9 @@ def _caveats(planner: Planner, plans: dict[str, StepPlan]) -> Iterator[str]:
             yield f"{name}: a lower bound. {rows} could not be followed to its end."
         if plan.estimated_calls:
             yield f"{name}: an estimate. {plan.estimated_calls:,} of its calls follow answers not yet stored."
-        if plan.calls:
+        if plan.texts:
+            yield f"{name}: {counted(plan.texts, 'text')} would be sent, many to a call. Each is stored alone."
+        if plan.calls and plan.reply_tokens:
             basis = "its max_tokens" if plan.max_tokens else "a guess, as it has no max_tokens"
             basis = "the mean of those stored" if plan.stored_with_usage else basis
             yield f"{name}: a reply is taken to be {counted(plan.reply_tokens, 'token')}, {basis}."

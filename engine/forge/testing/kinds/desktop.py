@@ -1,6 +1,6 @@
 """Ollama and LM Studio, which load models on demand."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import ClassVar
 
@@ -39,6 +39,7 @@ class Ollama(Generic):
         "/v1/chat/completions": CompatibleWire,
         "/v1/messages": AnthropicWire,
     }
+    vector_routes: ClassVar[Mapping[str, str]] = {"/api/embed": "ollama", "/v1/embeddings": "openai"}
 
     def listings(self) -> Routes:
         return super().listings() | {
@@ -86,6 +87,10 @@ class Ollama(Generic):
 
     def check_fit(self, call: Call, window: int) -> None:
         if call.api == "ollama" and call.body.get("truncate") is False and call.input_tokens > window:
+            raise Refusal(400, "the input length exceeds the context length")
+
+    def check_long_text(self, call: Call, tokens: int, window: int) -> None:
+        if call.api == "ollama" and call.body.get("truncate") is False:
             raise Refusal(400, "the input length exceeds the context length")
 
     def list_models(self, params: Json) -> Json:

@@ -25,6 +25,7 @@ class LlamaServer(Generic):
 
     default_window = 4096
     default_slots = 4
+    takes_dimensions = False
     key_headers = ("Authorization", "x-api-key")
     chat_routes: ClassVar[ChatRoutes] = {
         "/v1/chat/completions": OpenAIWire,
@@ -52,6 +53,11 @@ class LlamaServer(Generic):
     def error(self, path: str, failure: Failure) -> Json:
         kind = failure.type or LLAMA_ERROR_TYPES.get(failure.status, "server_error")
         return {"error": {"code": failure.status, "message": failure.message, "type": kind} | failure.extra}
+
+    def check_long_text(self, call: Call, tokens: int, window: int) -> None:
+        raise Refusal(
+            500, f"input ({tokens} tokens) is too large to process. increase the physical batch size"
+        )
 
     def unknown_route(self, method: str, path: str) -> object:
         return Failure(404, "File Not Found")

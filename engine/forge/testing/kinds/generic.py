@@ -27,6 +27,7 @@ class Machine:
     load_time: float = 0
     max_loaded: int | None = None  # loading one more evicts the oldest
     listing: bool = True
+    dimensions: int = 64  # the numbers in a vector, unless the request says
 
     in_flight: int = field(default=0, init=False)  # chat requests being answered or waiting for a slot
     loads: list[str] = field(default_factory=list, init=False)  # each load, in order
@@ -89,6 +90,8 @@ class Generic:
     default_slots: int | None = None
     key_headers: tuple[str, ...] = ("Authorization",)
     chat_routes: ClassVar[ChatRoutes] = {"/v1/chat/completions": OpenAIWire}
+    vector_routes: ClassVar[Mapping[str, str]] = {"/v1/embeddings": "openai", "/v1/rerank": "openai"}
+    takes_dimensions = True
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
@@ -146,6 +149,11 @@ class Generic:
         if (needed := call.input_tokens + (call.max_tokens or 0)) > window:
             message = f"This model's maximum context length is {window} tokens, but you requested {needed}."
             raise Refusal(400, message, code="context_length_exceeded")
+
+    def check_long_text(self, call: Call, tokens: int, window: int) -> None:
+        """For a text to embed or rerank that is longer than the window."""
+        message = f"This model's maximum context length is {window} tokens, but you requested {tokens}."
+        raise Refusal(400, message)
 
     def complete(self, call: Call, model: str, answer: Answer) -> Answer:
         """Fill in what the script left to the server."""

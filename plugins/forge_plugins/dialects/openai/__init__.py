@@ -22,7 +22,7 @@ from forge import (
     Translator,
 )
 from forge.dialects import api_url, classify, is_azure, key_headers
-from forge_plugins.dialects import prompting, schemas
+from forge_plugins.dialects import prompting, schemas, vectors
 from forge_plugins.dialects.learning import (
     ReasonsByModel,
     Refusals,
@@ -40,6 +40,7 @@ _UNKNOWN_FIELD = r"unsupported|not supported|unknown|unrecogni[sz]ed|unexpected|
 
 class OpenAIDialect:
     classify = staticmethod(classify)
+    read_vectors = staticmethod(vectors.read_vectors)
 
     def __init__(self, context: StageContext[Dialect]) -> None:
         self._refusals = Refusals()
@@ -48,6 +49,9 @@ class OpenAIDialect:
 
     def build(self, request: Request, target: Target) -> HttpRequest:
         return _build_request(request, target, self._refusals.of(target))
+
+    def build_vectors(self, request: Request, target: Target) -> HttpRequest:
+        return vectors.openai_request(request, target, _url)
 
     def translator(self, target: Target, streamed: bool) -> Translator:
         return openai_translator(streamed, self._reasons.of(target, streamed))
@@ -117,9 +121,9 @@ def _field_names(flavour: _Flavour, refused: Refused) -> Mapping[str, str]:
     return flavour.names
 
 
-def _url(target: Target) -> str:
+def _url(target: Target, route: str = "chat/completions") -> str:
     endpoint = target.endpoint
-    url = api_url(endpoint, "chat/completions")
+    url = api_url(endpoint, route)
     # Azure's dated API has a route for each deployment.
     if "api-version=20" in endpoint.query and is_azure(endpoint.url):
         return url.replace("/openai/v1/", f"/openai/deployments/{quote(target.model, safe='')}/")

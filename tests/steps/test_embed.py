@@ -1,0 +1,193 @@
+"""The `embed` step, `similarity` and reranking, through the command."""
+
+import json
+import math
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from forge.testing import Failure, Raw, fake_vector
+
+LONG = "word " * 3000
+
+
+def embedding(texts, top="", **keys):
+    step = {"embed": "{{ text }}", "model": "fake", **keys}
+    return f"{top}\ninput: {json.dumps([{'text': each} for each in texts])}\nsteps: {json.dumps({'v': step})}"
+
+
+def numbered(count):
+    return [f"text {number}" for number in range(count)]
+
+
+def sent(server):
+    return [text for call in server.calls for text in call.texts]
+
+
+def errors(result):
+    return [(error := row["_forge"]["error"]) and error["code"] for row in result.rows]
+
+
+def two_endpoints(first, second):
+    both = {"a": {"url": first.url, "retries": 0}, "b": {"url": second.url, "priority": 5}}
+    return f"endpoints: {json.dumps(both)}\nmax_outage: 0"
+
+
+@pytest.mark.parametrize("kind", ["generic", "openai", "ollama", "llama-server", "vllm", "lmstudio"])
+def test_rows_share_requests_and_only_misses_are_sent(run, fake_server, kind):
+    server, texts = fake_server(kind=kind), numbered(200) * 2
+    first = run(embedding(texts), server)
+    assert [row["v"] for row in first.rows] == [pytest.approx(fake_vector(each), abs=1e-6) for each in texts]
+    assert sorted(sent(server)) == sorted(numbered(200))
+    assert len(server.calls) <= 4
+    server.calls.clear()
+    assert run(embedding([*texts, "new"]), server).rows[:400] == first.rows
+    assert sent(server) == ["new"]
+
+
+@pytest.mark.parametrize("api", [{}, {"api": "openai"}])
+@pytest.mark.parametrize("kind", ["generic", "ollama", "llama-server", "lmstudio"])
+def test_a_text_that_is_too_long_fails_only_its_row(run, fake_server, kind, api):
+    result = run(embedding([*numbered(5), LONG, " ", "last"]), fake_server(kind=kind, window=512), **api)
+    assert errors(result) == [None] * 5 + ["OVERFLOW", "TEMPLATE", None]
+
+
+def test_a_cut_that_only_the_token_count_shows_is_an_overflow(run, fake_server):
+    def cut(body):
+        data = [{"index": index, "embedding": [1, 2]} for index in range(len(body["input"]))]
+        return {
+            "data": data,
+            "usage": {"prompt_tokens": sum(min(512, len(each.split())) for each in body["input"])},
+        }
+
+    server = fake_server(routes={"POST /v1/embeddings": cut})
+    assert errors(run(embedding(["a", LONG, "b"]), server)) == [None, "OVERFLOW", None]
+
+
+def test_a_refused_pack_is_halved_and_later_packs_are_smaller(run, fake_server):
+    server = fake_server(vectors=lambda call: Failure(400, "batch too big") if len(call.texts) > 32 else None)
+    assert errors(run(embedding(numbered(2500)), server)) == [None] * 2500
+    assert sum(len(call.texts) for call in server.calls if len(call.texts) <= 32) == 2500
+    assert sum(len(call.texts) > 32 for call in server.calls) < 40
+
+
+def test_dimensions_is_passed_on_and_checked(run, fake_server):
+    assert len(run(embedding(["a"], dimensions=8), fake_server()).rows[0]["v"]) == 8
+    [row] = run(embedding(["a"], dimensions=8), fake_server(kind="llama-server")).rows
+    assert "64 numbers, not the 8" in row["_forge"]["error"]["message"]
+
+
+def test_vectors_are_placed_by_index_and_a_bad_one_fails_only_its_row(run, fake_server):
+    data = [{"index": 2, "embedding": [0, 0]}, {"index": 1, "embedding": [None, 1]}, {"embedding": [3, 4]}]
+    result = run(embedding("abc"), fake_server(vectors=lambda call: {"data": data}))
+    assert errors(result) == [None, "INVALID_OUTPUT", "INVALID_OUTPUT"]
+    assert result.rows[0]["v"] == [3, 4]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [[[1.0]], [[1.0], []], {"data": [{"index": 1, "embedding": [1]}] * 2}, [[math.inf], [math.nan]]],
+)
+def test_a_reply_that_does_not_match_its_texts_gives_no_value(run, fake_server, reply):
+    assert errors(run(embedding("ab"), fake_server(vectors=lambda call: reply))) == ["INVALID_OUTPUT"] * 2
+
+
+def test_it_fails_over_between_endpoints_and_never_to_another_model(run, fake_server):
+    down, spare = fake_server(vectors=lambda call: Raw("<html>", 503)), fake_server()
+    [row] = run(embedding(["a"], two_endpoints(down, spare))).rows
+    assert row["_forge"]["steps"]["v"]["endpoint"] == "b"
+    server = fake_server(models=["fake", "big"], window={"fake": 512})
+    top = "models: {fake: {fallback: [big], on_overflow: [big]}}"
+    assert errors(run(embedding([LONG], top), server)) == ["OVERFLOW"]
+    assert {call.model for call in server.calls} == {"fake"}
+
+
+@pytest.mark.parametrize("other", [{"weights": "v2"}, {"dimensions": 32}])
+def test_two_models_with_one_name_are_not_mixed(run, fake_server, other):
+    first, second = fake_server(kind="ollama"), fake_server(kind="ollama", **other)
+    assert run(embedding(["a"], two_endpoints(first, second))).exit_code == 0
+    first.vectors = lambda call: Failure(503)
+    result = run(embedding(["a", "b"], two_endpoints(first, second)))
+    assert (result.exit_code, result.rows[1]["v"]) == (3, None)
+    assert "names two models" in result.stderr
+
+
+def test_the_budget_counts_requests_and_tokens(run, fake_server):
+    server, top = fake_server(), "budget: {calls: 1, usd: 1}\nmodels: {fake: {price: {input: 1, output: 0}}}"
+    result = run(embedding(numbered(200), top), server)
+    assert (result.exit_code, len(server.calls)) == (4, 1)
+    assert errors(result).count(None) == len(sent(server))
+
+
+def test_plan_and_the_store_commands_know_vectors(run, run_forge, pipeline, fake_server, tmp_path):
+    server = fake_server(dimensions=384)
+    pipeline(embedding(numbered(130)), server)
+    assert "130 texts" in run_forge("plan", "pipeline.yaml").stdout
+    assert not server.calls
+    run(embedding(numbered(130)), server)
+    assert "384 numbers" in run_forge("store", "show", "pipeline.yaml", "--row", "1").stdout
+    assert " 260 " in run_forge("store", "info", "pipeline.yaml").stdout
+    with closing(sqlite3.connect(next(tmp_path.rglob("store.sqlite")))) as db:
+        assert db.execute("SELECT max(length(reply)) FROM replies").fetchone()[0] < 384 * 4 + 200
+    pipeline(embedding(numbered(100)), server)
+    assert "Dropped 30 of 130" in run_forge("store", "prune", "pipeline.yaml", "--unused").stdout
+
+
+def test_with_batch_it_goes_live_and_says_so(run, fake_server):
+    result = run(embedding("ab"), server := fake_server(kind="openai"), "--batch")
+    assert (errors(result), server.batches) == ([None, None], [])
+    assert "live" in result.stderr
+
+
+@pytest.mark.ray
+def test_on_ray_rows_are_the_same(run, fake_server):
+    server = fake_server()
+    on_ray = run(embedding(numbered(50)), server, "--ray")
+    assert on_ray.rows == run(embedding(numbered(50)), server, "--fresh").rows
+
+
+PAIR = """
+input: [{x: red fox, y: red hen}]
+steps:
+  a: {embed: "{{ x }}", model: fake}
+  b: {embed: "{{ y }}", model: %s}
+  same: {value: b}
+  itself: {value: a | similarity(a)}
+  close: {value: a | similarity(same)}
+"""
+
+
+def test_similarity_is_the_cosine(run, fake_server):
+    [row] = run(PAIR % "fake", fake_server()).rows
+    assert row["itself"] == 1
+    assert row["close"] == pytest.approx(math.sumprod(fake_vector("red fox"), fake_vector("red hen")))
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        (PAIR % "other", "vectors of two models"),
+        (PAIR % "fake, dimensions: 8", "vectors of two models"),
+        ("defaults: {model: fake}\nsteps: {v: {embed: a}}", "its own 'model'"),
+        (embedding("a", temperature=0), "does not take this key"),
+        (embedding("a", samples=2), "does not take this key"),
+        ("steps: {v: {prompt: a, dimensions: 3}}", "needs 'embed'"),
+    ],
+)
+def test_refused_before_any_call(run, fake_server, text, problem):
+    result = run(text, server := fake_server(models=["fake", "other"]))
+    assert (result.exit_code, server.calls) == (2, [])
+    assert problem in result.stderr
+
+
+def test_a_reranker_scores_each_pair_once(run, write, fake_server):
+    write("corpus.jsonl", [{"text": each} for each in ("red hen", "red fox runs", "fox")])
+    options = {"query": "red fox", "from": "corpus.jsonl", "rerank": "fake"}
+    text = json.dumps({"hits": {"uses": "retrieve", "model": "fake", "with": options}})
+    text = f"steps: {text}"
+    [row] = run(text, server := fake_server()).rows
+    assert row["hits"][0] == {"text": "red fox runs", "score": 1}
+    assert [len(call.texts) for call in server.calls if "query" in call.body] == [3]
+    server.calls.clear()
+    assert (run(text, server).rows, server.calls) == ([row], [])
