@@ -53,7 +53,7 @@ class WindowPreflight:
         _check_content(request, target)
         window = self._window(request, target)
         if window is None or window.holds(request.most_input_tokens()):
-            return None
+            return
         if target.server.kind == "ollama":
             await self._settle_ollama_window(request, target)
             window = self._window(request, target) or window
@@ -67,7 +67,7 @@ class WindowPreflight:
     def verify(self, request: Request, target: Target, reply: Reply) -> None:
         usage = reply.usage
         if usage is None or not usage.input_tokens:
-            return None
+            return
         read = usage.input_tokens
         if request.purpose is not None:
             _verify_texts(request, target, read)

@@ -112,7 +112,7 @@ def _caveats(planner: Planner, plans: dict[str, StepPlan]) -> Iterator[str]:
         if plan.estimated_calls:
             yield f"{name}: an estimate. {plan.estimated_calls:,} of its calls follow answers not yet stored."
         if plan.texts:
-            yield f"{name}: {counted(plan.texts, 'text')} would be sent, many to a call. Each is stored alone."
+            yield f"{name}: {counted(plan.texts, 'text')} would be sent, many to a call."
         if plan.calls and plan.reply_tokens:
             basis = "its max_tokens" if plan.max_tokens else "a guess, as it has no max_tokens"
             basis = "the mean of those stored" if plan.stored_with_usage else basis
@@ -146,7 +146,7 @@ def harmless(lines: Iterable[str], settings: Settings) -> Iterator[str]:
 def request_lines(request: Request, already_shown: int = 0) -> Iterator[str]:
     if not already_shown:
         for name, value in msgspec.to_builtins(msgspec.structs.replace(request, messages=())).items():
-            if name not in _NOT_SETTINGS:
+            if name not in _NOT_SETTINGS and not (request.purpose and name == "max_tokens"):
                 yield f"  {name}: {msgspec.json.encode(value).decode()}"
     for message in request.messages[already_shown:]:
         yield from message_lines(message)
