@@ -119,6 +119,22 @@ def test_no_summary_of_all_is_made_while_a_document_is_missing(example, fake_ser
     assert (result.rows[0]["left_out"], result.rows[0]["overview"]) == (["data/documents/orchard.txt"], None)
 
 
+def test_a_rag_evaluation_scores_the_search_and_the_answers(example, fake_server):
+    def reply(call):
+        if "<answer>" in call.prompt:
+            return {"reason": "So it is.", "verdict": "no" if "Made up" in call.prompt else "yes"}
+        return "Made up." if "puppy" in call.prompt else "It says so."
+
+    names = [f"--var={name}=fake" for name in ("writer", "judge", "embedder")]
+    example("rag/eval", server := fake_server(reply), *names)
+    rows = lines("out/rag.jsonl")
+    assert [row["source"] for row in rows if not row["grade"]["pass"]] == ["animals"]
+    for row in rows:
+        assert len(row["found"]) == 5
+        context = "\n".join(hit["text"] for hit in row["found"])
+        assert sum(context in call.prompt for call in server.calls) == 2
+
+
 def test_receipts_become_a_spreadsheet(example, fake_server):
     bakery = base64.b64encode((EXAMPLES / "data/receipts/bakery.png").read_bytes()).decode()
 

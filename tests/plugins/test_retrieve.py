@@ -6,12 +6,13 @@ import re
 import pytest
 
 CORPUS = ["The ferry leaves at nine.", "Bicycles ride the ferry free.", "Dogs need a lead.", "Tea is hot."]
+BY_VECTOR = {"model": "fake"}
 
 
-def searching(*queries, top="", step=None, later=None, **options):
+def searching(*queries, above="", step=None, later=None, **options):
     given = {"query": "{{ q }}", "from": "corpus.jsonl", **options}
     steps = {"found": {"uses": "retrieve", "with": given, **(step or {})}, **(later or {})}
-    return f"{top}\ninput: {json.dumps([{'q': each} for each in queries])}\nsteps: {json.dumps(steps)}"
+    return f"{above}\ninput: {json.dumps([{'q': each} for each in queries])}\nsteps: {json.dumps(steps)}"
 
 
 @pytest.fixture
@@ -66,7 +67,7 @@ def test_ties_keep_the_order_of_the_corpus(run, fake_server, corpus):
 def test_documents_are_cut_by_a_matrix_value(run, fake_server, write):
     write("a.md", "Ferry times|Dog rules|Tea;Dog food")
     source = {"path": "*.md", "explode": {"text": "text.split(mark)"}}
-    text = searching("food", top="matrix: {mark: ['|', ';']}", text="path ~ ' ' ~ text", **{"from": source})
+    text = searching("food", above="matrix: {mark: ['|', ';']}", text="path ~ ' ' ~ text", **{"from": source})
     found = [[(hit["path"], hit["text"]) for hit in row["found"]] for row in run(text, fake_server()).rows]
     assert found == [[("a.md", "Tea;Dog food")], [("a.md", "Dog food")]]
 
@@ -74,7 +75,7 @@ def test_documents_are_cut_by_a_matrix_value(run, fake_server, write):
 def test_the_path_may_be_a_var_and_the_query_an_item(run, fake_server, corpus):
     source = {"from": "{{ name }}.jsonl"}
     text = searching(
-        ["dog", "tea"], top="vars: {name: corpus}", step={"for_each": "q"}, query="{{ item }}", **source
+        ["dog", "tea"], above="vars: {name: corpus}", step={"for_each": "q"}, query="{{ item }}", **source
     )
     assert [hits[0]["id"] for hits in run(text, fake_server()).rows[0]["found"]] == [2, 3]
 
@@ -97,7 +98,8 @@ def test_a_blank_query_fails_its_row(run, fake_server, corpus):
         ({"text": "txt"}, "corpus.jsonl: it has no column 'txt'"),
         ({"text": "id"}, "row 1: `text` must give text"),
         ({"text": "''"}, "every row is blank"),
-        ({"k": 3}, "k"),
+        ({"k": 3}, "'k'"),
+        ({"top": 0}, "top must be a whole number from 1"),
     ],
 )
 def test_a_mistake_is_found_before_any_call(run, fake_server, corpus, write, options, said):
@@ -113,7 +115,7 @@ def test_the_corpus_is_not_overwritten(run, fake_server, corpus):
 
 
 def test_shards_of_two_corpora_are_not_merged(run, run_forge, fake_server, corpus):
-    text, server = searching(*"abcdef", top="output: out.jsonl"), fake_server()
+    text, server = searching(*"abcdef", above="output: out.jsonl"), fake_server()
     files = [f"out.shard-{n}-of-2.jsonl" for n in (1, 2)]
     run(text, server, "--shard", "1/2")
     run(text, server, "--shard", "2/2")
@@ -128,3 +130,78 @@ def test_a_plan_follows_what_is_found(pipeline, run_forge, fake_server, corpus):
     pipeline(searching("ferry", "tea", later=later), fake_server())
     plan = run_forge("plan", "pipeline.yaml")
     assert re.search(r"note .*\b3\b", plan.stdout), plan.stdout
+
+
+def sent(server):
+    return sorted(text for call in server.calls for text in call.texts)
+
+
+def test_a_corpus_is_embedded_once_and_then_only_what_changed(run, fake_server, corpus):
+    server, queries = fake_server(), [f"need a lead {n}" for n in range(40)]
+    text = searching(*queries, above="matrix: {k: [1, 2]}", step=BY_VECTOR, top="{{ k }}")
+    first = run(text, server)
+    assert [(found[0], len(found)) for found in ids(first)] == [(2, 1), (2, 2)] * 40
+    assert sent(server) == sorted([*CORPUS, *queries])
+    assert len(server.calls) <= 6
+    server.calls.clear()
+    assert run(text, server).rows == first.rows
+    corpus([*CORPUS, "New."])
+    assert run(text, server).exit_code == 0
+    assert sent(server) == ["New."]
+
+
+def test_the_score_is_the_cosine_and_ties_keep_their_order(run, fake_server, corpus):
+    vectors = {"near": [6.0, 8.0], "far": [-2.0, 0.0], "query": [5.0, 0.0], "same": [0.5, 0.0]}
+    corpus(["far", "near", *["far"] * 1100, "same", "near", "same"])
+    server = fake_server(vectors=lambda call: [vectors[text] for text in call.texts])
+    [row] = run(searching("query", step=BY_VECTOR), server).rows
+    found = [(hit["id"], hit["score"]) for hit in row["found"]]
+    assert found == [(1102, 1), (1104, 1), (1, 0.6), (1103, 0.6), (0, -1)]
+
+
+def test_each_model_has_its_own_vectors(run, fake_server, corpus):
+    text = searching(CORPUS[3], above="matrix: {m: [fake, other]}", step={"model": "{{ m }}"})
+    result = run(text, fake_server(models=["fake", "other"]))
+    assert [(row["found"][0]["id"], row["found"][0]["score"]) for row in result.rows] == [(3, 1), (3, 1)]
+
+
+@pytest.mark.parametrize("step", [{}, BY_VECTOR], ids=["words", "vectors"])
+def test_a_reranker_orders_the_candidates(run, fake_server, corpus, step):
+    def score(call):
+        return [float(text.split()[1]) // 2 for text in call.texts] if "query" in call.body else None
+
+    corpus([f"tea {n}" for n in range(12)])
+    [row] = run(searching("tea", step=step, rerank="fake"), fake_server(vectors=score)).rows
+    assert [hit["score"] for hit in row["found"]] == [5, 5, 4, 4, 3]
+    assert all(hit["score"] == hit["id"] // 2 for hit in row["found"])
+
+
+def test_a_text_that_is_too_long_fails_every_search(run, fake_server, corpus):
+    corpus([*CORPUS, "long " * 900])
+    result = run(searching("tea", "dog", step=BY_VECTOR), fake_server(kind="llama-server", window=300))
+    errors = [row["_forge"]["error"] for row in result.rows]
+    assert [error["code"] for error in errors] == ["OVERFLOW"] * 2
+    assert all("cannot embed the corpus: the text that starts 'long" in each["message"] for each in errors)
+
+
+def test_a_plan_counts_the_texts_that_are_not_stored(run, pipeline, run_forge, fake_server, corpus):
+    def planned():
+        pipeline(text, server)
+        return run_forge("plan", "pipeline.yaml").stdout
+
+    server = fake_server()
+    text = searching("tea", "dog", step=BY_VECTOR)
+    assert "6 texts" in planned()
+    assert not server.calls
+    run(text, server)
+    corpus(["New.", *CORPUS])
+    text = searching("tea", "cat", "rat", step=BY_VECTOR)
+    assert "3 texts" in planned()
+
+
+def test_pruning_keeps_the_vectors_of_the_corpus(run, run_forge, fake_server, corpus):
+    text, server = searching("tea", step=BY_VECTOR), fake_server()
+    first = run(text, server)
+    assert run_forge("store", "prune", "pipeline.yaml", "--unused").exit_code == 0
+    server.calls.clear()
+    assert (run(text, server).rows, server.calls) == (first.rows, [])

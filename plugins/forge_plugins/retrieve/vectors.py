@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterable, Sequence
 from copy import copy
+from statistics import mode
 from typing import Any
 
 import numpy as np
@@ -40,8 +41,9 @@ class VectorIndex:
         self._turn = asyncio.Lock()
 
     async def search(self, context: StepContext, embed: Embedder, query: str, top: int) -> list[Hit]:
-        async with self._turn:
-            await self._fill(context, embed)
+        if self._filled < self._corpus.size:
+            async with self._turn:
+                await self._fill(context, embed)
         vectors = await embed(context, [query])
         async with self._turn:
             hits: list[Hit] = await context.call(self._best, vectors=vectors, top=top)
@@ -64,7 +66,7 @@ class VectorIndex:
 
     def _put(self, start: int, vectors: Sequence[list[float]]) -> None:
         if start == 0:
-            self._matrix = np.empty((self._corpus.size, len(vectors[0])), np.float32)
+            self._matrix = np.empty((self._corpus.size, mode(map(len, vectors))), np.float32)
         self._matrix[start : start + len(vectors)] = self._of_unit_length(vectors)
 
     def _best(self, vectors: Sequence[list[float]], top: int) -> list[Hit]:
@@ -77,10 +79,11 @@ class VectorIndex:
         return self._corpus.hits(zip(places.tolist(), scores[places].tolist(), strict=True))
 
     def _of_unit_length(self, vectors: Sequence[list[float]]) -> NDArray[np.float32]:
-        if sizes := {len(each) for each in vectors} - {self._matrix.shape[1]}:
-            message = f"the model gave vectors of {self._matrix.shape[1]} numbers, and of {sizes.pop()}"
-            raise CallError(ErrorCode.INVALID_OUTPUT, f"{message}. If it has changed, run with --fresh.")
-        block = np.asarray(vectors, np.float32)
+        # A run stops if a model's vectors differ in size. In a plan, those that are made up may.
+        size = self._matrix.shape[1]
+        block = np.array(
+            [each if len(each) == size else np.resize(each, size) for each in vectors], np.float32
+        )
         lengths = np.linalg.norm(block, axis=1, keepdims=True)
         block /= np.where(lengths > 0, lengths, 1)
         return block
