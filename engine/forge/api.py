@@ -66,6 +66,8 @@ class Result:
         folder = tempfile.mkdtemp(prefix="forge-result-")
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         self._file = RowFile(rows.path.rename(Path(folder, rows.path.name)))
+        if not summary.has_last_phase:
+            self._file.path.write_bytes(b"")  # An earlier phase's rows must not pass for the output.
 
     def __iter__(self) -> Iterator[Row]:
         yield from self._file

@@ -15,8 +15,9 @@ import logging
 import zlib
 from array import array
 from collections import defaultdict, deque
-from collections.abc import Awaitable, Callable, Container
+from collections.abc import Awaitable, Callable
 from functools import lru_cache
+from typing import Protocol
 from urllib.parse import urlsplit
 
 from msgspec import MsgspecError, Struct, json
@@ -70,6 +71,20 @@ class Lookup(Struct, gc=False):
         )
 
 
+class Owners(Protocol):
+    """Who will ask in this job."""
+
+    @property
+    def phase(self) -> int:
+        """More owners are known each time it grows."""
+
+    def has(self, mark: bytes) -> bool:
+        """`mark` is an owner or a basis."""
+
+    def may_come_later(self, owner: bytes, basis: bytes, position: int) -> bool:
+        """The claim is a later phase's, whose rows are not known yet, and its step is unchanged."""
+
+
 class _Unclaimed(Struct, order=True, gc=False):
     has_owner: bool
     """Its step and row are still in the job, but were edited, so they may or may not come for it."""
@@ -83,10 +98,10 @@ class ReplyCache:
         store: Store,
         kind: RunKind,
         weights: Weights | None = None,
-        owners: Callable[[], Container[bytes]] = frozenset,
+        owners: Owners | None = None,
         on_use: Callable[[StoredReply], object] | None = None,
     ) -> None:
-        """`owners` gives the job's owners and bases. Without `weights`, no server is asked about its own."""
+        """Without `weights`, no server is asked about its own."""
         self.store = store
         self._kind = kind
         self._weights = weights
@@ -103,7 +118,7 @@ class ReplyCache:
         """Spares a first run nearly all of its look-ups, which could find only what it has just kept."""
         self._takers = defaultdict[int, array[int]](lambda: array("I", bytes(4 * _PAGE)))
         """For each reply's id, a few bits of the lineage that took it in this run."""
-        self._pools: dict[tuple[bytes, ResolvedRoute | None], deque[_Unclaimed]] = {}
+        self._pools: dict[tuple[bytes, ResolvedRoute | None, int], deque[_Unclaimed]] = {}
         self._sources: dict[tuple[object, ...], bool | None] = {}
         """What `_is_same_model` gave for each set of arguments."""
         self._warned: set[tuple[str, str | None]] = set()
@@ -179,22 +194,27 @@ class ReplyCache:
         return None
 
     def _unclaimed(self, lookup: Lookup) -> deque[_Unclaimed]:
-        if (pool := self._pools.get((lookup.key, lookup.route))) is not None:
+        owners = self._owners
+        name = lookup.key, lookup.route, owners.phase if owners else 0
+        if (pool := self._pools.get(name)) is not None:
             return pool
         claims = self.store.claims_on(lookup.key)
         open_claims = [
             claim for claim in claims if claim[1] != self.store.run and self._is_free(claim[0], lookup)
         ]
-        owners = self._owners() if open_claims else ()
-        awaited = {reply_id for reply_id, _, _, basis, _ in open_claims if basis in owners}
+        awaited = {
+            reply_id
+            for reply_id, _, owner, basis, position in open_claims
+            if owners and (owners.has(basis) or owners.may_come_later(owner, basis, position))
+        }
         found: dict[int, _Unclaimed] = {}
         for reply_id, _, owner, _, position in open_claims:
             if reply_id not in awaited:
-                each = _Unclaimed(owner in owners, position, reply_id)
+                each = _Unclaimed(owners is not None and owners.has(owner), position, reply_id)
                 found[reply_id] = max(each, found.get(reply_id, each))
         pool = deque(sorted(found.values()))
         if len(claims) > _SMALL_POOL:
-            self._pools[lookup.key, lookup.route] = pool
+            self._pools[name] = pool
         return pool
 
     def _is_free(self, reply_id: int, lookup: Lookup) -> bool:

@@ -107,6 +107,7 @@ def _failing(endpoint: Endpoint, error: CallError) -> Finding:
 def _named_models(config: Config) -> list[str]:
     """Those named outside `endpoints`, less any that a template chooses."""
     askers = [config.section("defaults"), *config.section("steps").values()]
+    askers += [keys for phase in config.of_later_phases() for keys in phase.section("steps").values()]
     names = [*(keys.get("model") for keys in askers), *config.section("routes").values()]
     for name, model in config.settings.models.items():
         names += [*model.fallback, *model.on_overflow, *([] if config.endpoints_from else [name])]

@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from forge.core.errors import CallError, SetupError, UsageError
+from forge.core.errors import CallError, NoRowsLeft, SetupError, UsageError
 from forge.core.loop import on_signals
 
 FILE = click.Path(dir_okay=False, path_type=Path)
@@ -42,7 +42,7 @@ class Commands(click.Group):
                 log_error(f"error: {problem}", 2, file=problem.file, line=problem.line, hint=problem.hint)
             raise click.exceptions.Exit(2) from None
         except (SetupError, CallError) as error:
-            code, message = 3 if isinstance(error, CallError) else 70, f"error: {error}"
+            code, message = 3 if isinstance(error, CallError | NoRowsLeft) else 70, f"error: {error}"
         except KeyboardInterrupt as error:
             code, message = 143 if isinstance(error, Terminated) else 130, "Interrupted."
         except click.ClickException as error:

@@ -30,7 +30,8 @@ def validate(**options: Any) -> None:
 
     with open_job(JobOptions(**options)) as job:
         calls_for(job.pipeline)
-        steps = counted(len(job.pipeline.step_names), "step")
+        steps = counted(sum(len(phase.step_names) for phase in job.pipeline.phases), "step")
+        steps += f" in {len(job.phases)} phases" * bool(job.later)
         click.echo(f"{options['pipeline']} is valid: {steps}, {counted(job.size, 'row')}")
 
 
@@ -85,22 +86,28 @@ def info(pipeline: Path) -> None:
 @store.command()
 @job_options
 @click.option("--row", type=click.IntRange(1), metavar="N", help="As in _forge.row; default the first.")
+@click.option("--phase", type=click.IntRange(1), default=1, metavar="N", help="Whose row; default the first.")
 @_code_option
-def show(row: int | None, run_code: bool, **options: Any) -> None:
+def show(row: int | None, phase: int, run_code: bool, **options: Any) -> None:
     """Show a row's requests, replies, reasoning and tool results."""
     from forge.core.text import counted
     from forge.runs.job import JobOptions, open_job
     from forge.runs.plan.stored import Transcript
 
     with open_job(JobOptions(**options)) as job, _existing_store(job.pipeline.config) as opened:
-        row = row or next(job.items()).number
-        if job.position(row) < 0:
+        if phase > len(job.phases):
+            raise UsageError(f"there is no phase {phase}: the pipeline has {len(job.phases)}")
+        row = row or (next(job.items()).number if phase == 1 else 1)
+        if phase == 1 and job.position(row) < 0:
             if job.sample and row <= job.sample.of_rows:
                 raise UsageError(f"row {row} is not in this sample")
             count = job.sample.of_rows if job.sample else job.checked_input.count
             raise UsageError(f"there is no row {row}: the input has {counted(count, 'row')}")
         transcript = Transcript(job, opened, runs_code=run_code)
-        run_loop(transcript.replay.run(transcript, row))
+        run_loop(transcript.replay.run(transcript, (phase - 1, row)))
+        if not transcript.lines:
+            hint = transcript.replay.dead_end
+            raise UsageError(Problem(f"the stored replies give phase {phase} no row {row}", hint=hint))
         _say(transcript.lines, job.pipeline.config)
 
 

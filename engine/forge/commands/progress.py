@@ -19,6 +19,7 @@ class Progress:
     def __init__(self, execution: Execution) -> None:
         self._execution = execution
         self._started = time.monotonic()
+        self._phase = execution.phase
         self._reused_rows = 0
         self._is_idle = False
 
@@ -32,7 +33,7 @@ class Progress:
             if time.monotonic() >= next_line:
                 next_line = time.monotonic() + limits.PROGRESS_LINE_SECONDS
                 tally = self._execution.tally
-                counts = {"done": tally.done, "failed": tally.failed, "rows": self._execution.job.size}
+                counts = {"done": tally.done, "failed": tally.failed, "rows": self._execution.phase.size}
                 data = {"event": "progress", **counts, "waiting": self._waiting_for()}
                 log.info("%s", self._figures(), extra={"data": data})
 
@@ -45,10 +46,14 @@ class Progress:
         with progress.Progress(
             *columns, console=screen, auto_refresh=False, transient=True, redirect_stdout=False
         ) as bar:
-            rows = bar.add_task("", total=self._execution.job.size)
+            rows = bar.add_task("", total=self._execution.phase.size)
             while True:
                 bar.update(
-                    rows, completed=self._execution.tally.done, description=self._figures(), refresh=True
+                    rows,
+                    total=self._execution.phase.size,
+                    completed=self._execution.tally.done,
+                    description=self._figures(),
+                    refresh=True,
                 )
                 await self._tick()
 
@@ -56,6 +61,8 @@ class Progress:
         before = self._work_done()
         await asyncio.sleep(limits.PROGRESS_TICK_SECONDS)
         self._is_idle = self._work_done() == before
+        if self._phase is not self._execution.phase:
+            self._phase, self._started, self._reused_rows = self._execution.phase, time.monotonic(), 0
         if not (calls := self._calls()).attempts:
             # Rows from the store, and a model's download, say nothing of how long the rest will take.
             self._reused_rows = self._execution.tally.done
@@ -66,8 +73,10 @@ class Progress:
         return self._execution.tally.done + self._calls().answered
 
     def _figures(self) -> str:
-        tally, size = self._execution.tally, self._execution.job.size
-        parts = [f"{tally.done:,}/{size:,} rows"]
+        tally, size = self._execution.tally, self._execution.phase.size
+        number = self._execution.phase.binding.phase + 1
+        phase = f"phase {number} of {len(self._execution.job.phases)}: " * bool(self._execution.job.later)
+        parts = [f"{phase}{tally.done:,}/{size:,} rows"]
         if waited_for := self._waiting_for():
             # The pace so far says nothing of when the wait will end.
             return f"{parts[0]}, {tally.failed:,} failed, waiting for {waited_for}"

@@ -71,7 +71,7 @@ def run(fresh: bool, batch: bool, ray: str | None, metrics_port: int | None, **o
             echo = (
                 None
                 if to.output
-                else UnfitRows(job, to).before(_row_printer(stdout, is_sealed=bool(job.share)))
+                else UnfitRows(job.phases[-1], to).before(_row_printer(stdout, is_sealed=bool(job.share)))
             )
             execution = Execution(
                 job, to, fresh=fresh, batch=batch, metrics_port=metrics_port, echo=echo, scheduler=scheduler

@@ -70,6 +70,10 @@ class SetupError(ForgeError):
     """A plugin could not be set up, or something could not be written."""
 
 
+class NoRowsLeft(SetupError):
+    """Reshaping dropped every row of the first input, which ends a run as failed rows do."""
+
+
 class CallError(ForgeError):
     """A failed call or step."""
 

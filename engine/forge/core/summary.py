@@ -9,6 +9,9 @@ _Z_95 = 1.959964
 ALPHA = 0.05
 """A difference is taken for real when chance would give it no more often than this."""
 
+NO_INPUT = "NO_INPUT"
+"""The code of a stop because a phase's rows could not be made, or were none."""
+
 MaxDrop = float | Literal["chance"]
 Interval = tuple[float, float]
 
@@ -353,7 +356,32 @@ class Selection(Struct):
     """The gates that cannot be known to hold any sooner."""
 
 
+class RowFlow(Struct):
+    """What reshaping did to a phase's rows, over all combinations."""
+
+    rows_in: int = 0
+    added: int = 0
+    """By `explode`, beyond the first of each list."""
+    merged: int = 0
+    """By `group_by`, beyond the first of each group."""
+    dropped: dict[str, int] = {}
+    """By key."""
+
+    def times(self, count: int) -> RowFlow:
+        dropped = {key: rows * count for key, rows in self.dropped.items()}
+        return RowFlow(self.rows_in * count, self.added * count, self.merged * count, dropped)
+
+
+class PhaseResult(Struct):
+    flow: RowFlow | None = None
+    """None if the run ended before it."""
+    summary: Summary | None = None
+    """Its own figures, once a later phase has taken its place in the run's summary."""
+
+
 class Summary(Struct):
+    """With `then`, the rows and gates are those of the last phase that ran. Earlier ones passed theirs."""
+
     pipeline: str
     combinations: list[Combination]
     causes: list[Cause]
@@ -367,6 +395,16 @@ class Summary(Struct):
     tool_errors: ToolErrors | None = None
     selection: Selection | None = None
     comparisons: list[Contrast] = []
+    phases: list[PhaseResult] = []
+    """Empty for one phase that reshapes nothing."""
+
+    @property
+    def phases_run(self) -> list[Summary]:
+        return [*(phase.summary for phase in self.phases if phase.summary), self]
+
+    @property
+    def has_last_phase(self) -> bool:
+        return len(self.phases_run) >= len(self.phases)
 
     @property
     def rows(self) -> int:
@@ -391,6 +429,10 @@ class Summary(Struct):
     @property
     def is_complete(self) -> bool:
         return self.stop is None and not self.pending
+
+    @property
+    def can_carry_on(self) -> bool:
+        return not self.is_complete and not (self.stop and self.stop.code == NO_INPUT)
 
     @property
     def has_too_many_failures(self) -> bool:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from forge.core import limits
 from forge.core.compression import PackingWriter, UnpackingReader, format_of, packing_of
@@ -53,6 +54,10 @@ class Config(Struct):
     def section(self, key: str) -> dict[str, Any]:
         """The entries of a top-level mapping whose shape is right."""
         return _sound_entries(self.document, key)
+
+    def of_later_phases(self) -> list[Config]:
+        count = len(then) if isinstance(then := self.document.data.get("then"), list) else 0
+        return [replace(self, document=self.document.of_phase(index)) for index in range(count)]
 
     @property
     def presets(self) -> dict[str, dict[str, Any]]:
@@ -153,7 +158,9 @@ def _sound_entries(document: Document, key: str) -> dict[str, Any]:
 
 
 def _asks_models(data: dict[str, Any]) -> bool:
-    steps = data.get("steps")
+    steps, later = data.get("steps"), data.get("then")
+    if isinstance(later, list) and any(isinstance(each, dict) and _asks_models(each) for each in later):
+        return True
     return isinstance(steps, dict) and any(
         isinstance(keys, dict)
         and keys.keys().isdisjoint(("value", "read"))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from forge.core.errors import CallError, Problem, UsageError, suggest
 from forge.core.formats import Source, refuse_binary
 from forge.core.yaml12 import KeyPath, load_yaml
 
+PHASE_KEYS = ("input", "steps", "checks", "scores", "exports", "output")
 _MOST_REPORTED = 100
 _TYPES = {
     "string": "text",
@@ -74,6 +76,18 @@ class Document:
         self._lines = lines
         self._problems: dict[Problem, KeyPath | None] = {}
         self._places: dict[KeyPath, tuple[Document, KeyPath]] = {}
+        self._phase: KeyPath = ()
+
+    def of_phase(self, index: int) -> Document:
+        """The file with an item of `then` in place of the first phase. The two share their problems."""
+        phase, own = copy(self), self.data["then"][index]
+        phase.data = {key: value for key, value in self.data.items() if key not in (*PHASE_KEYS, "then")}
+        phase.data |= {key: own[key] for key in PHASE_KEYS if isinstance(own, dict) and key in own}
+        phase._phase = ("then", index)
+        return phase
+
+    def _in_file(self, path: KeyPath) -> KeyPath:
+        return (*self._phase, *path) if path and path[0] in PHASE_KEYS else path
 
     def place(self, entry: KeyPath, source: Document, written: KeyPath) -> None:
         """An entry, such as ("models", NAME), stands at `written` in `source`, perhaps an included file."""
@@ -89,6 +103,7 @@ class Document:
 
     def add(self, problem: Problem, path: KeyPath | None = None) -> None:
         """A problem that names no file of its own is placed at `path`."""
+        path = path and self._in_file(path)
         if problem.file is None and path is not None:
             message = f"{dotted(path)}: {problem.message}" if path else problem.message
             source, written = self._places.get(path[:2], (self, path[:2]))
@@ -111,6 +126,7 @@ class Document:
 
     def is_sound(self, *path: str | int) -> bool:
         """No problem lies at or below `path`."""
+        path = self._in_file(path)
         return not any(at is not None and at[: len(path)] == path for at in self._problems.values())
 
     def raise_problems(self) -> None:

@@ -15,6 +15,7 @@ from forge.core.yaml12 import KeyPath, load_yaml
 from forge.pipeline.config import Config, load_file
 from forge.pipeline.document import dotted
 from forge.pipeline.model import Check, Export, InputSpec, Pipeline, Variant
+from forge.pipeline.reshaping import RESHAPING_KEYS, compile_reshaping
 from forge.pipeline.scope import Scope
 from forge.pipeline.scores import check_floor, compile_scores
 from forge.pipeline.steps import StepCompiler
@@ -28,9 +29,29 @@ def compile_pipeline(config: Config, variables: Mapping[str, Any]) -> Pipeline:
     document = config.document
     document.data.setdefault(_GIVEN, []).extend(variables)
     compiler = _compiler(config)
-    if not document.data.get("steps"):
-        document.report((), "there are no steps", "Add, for example, steps: {answer: {prompt: Say hello}}")
     constants = _constants(config, variables)
+    pipeline = _phase(config, compiler, constants)
+    pipeline.later = [_phase(each, compiler, constants) for each in config.of_later_phases()]
+    for place, phase in enumerate(pipeline.later, 1):
+        phase.later = pipeline.later[place:]
+    if pipeline.later and pipeline.output:
+        if pipeline.later[-1].output:
+            hint = "The top-level output takes the last phase's rows. Remove one of them."
+            document.report(("output",), "the last phase has an output too", hint)
+        pipeline.later[-1].output, pipeline.output = pipeline.output, None
+    for use in pipeline.input.reshaping.uses:
+        for name in use.names & config.section("matrix").keys():
+            hint = "Every combination starts with the same rows. Reshape them in a phase under 'then'."
+            document.report(use.path, f"the first input cannot use the matrix value '{name}'", hint)
+    if document.is_sound():
+        used = pipeline.names | config.section("vars").keys()
+        for name in variables.keys() - used:
+            document.add(Problem(f"--var {name}: the pipeline does not use it", hint=suggest(name, used)))
+    return pipeline
+
+
+def _phase(config: Config, compiler: Compiler, constants: dict[str, Any]) -> Pipeline:
+    document = config.document
     variants = [
         Variant(
             matrix,
@@ -46,11 +67,11 @@ def compile_pipeline(config: Config, variables: Mapping[str, Any]) -> Pipeline:
     def setting(key: str, default: Any) -> Any:
         return document.data.get(key, default) if document.is_sound(key) else default
 
-    pipeline = Pipeline(
+    return Pipeline(
         config=config,
         constants=constants,
         functions=compiler.sandbox.functions,
-        input=_input(setting("input", [{}]), config, compiler),
+        input=_input(setting("input", [{}]), Scope(config, compiler, constants)),
         output=config.folder / output if (output := setting("output", None)) else None,
         variants=variants,
         checks=_checks(late),
@@ -60,11 +81,6 @@ def compile_pipeline(config: Config, variables: Mapping[str, Any]) -> Pipeline:
         max_failed_rows=setting("max_failed_rows", 0),
         ceilings=convert(budget, Ceilings, strict=False) if (budget := setting("budget", None)) else None,
     )
-    if document.is_sound():
-        used = {name for use in pipeline.uses for name in use.names} | config.section("vars").keys()
-        for name in variables.keys() - used:
-            document.add(Problem(f"--var {name}: the pipeline does not use it", hint=suggest(name, used)))
-    return pipeline
 
 
 def _compiler(config: Config) -> Compiler:
@@ -131,15 +147,13 @@ def _combinations(config: Config) -> list[dict[str, Any]]:
     return [dict(zip(matrix, values, strict=True)) for values in itertools.product(*matrix.values())]
 
 
-def _input(given: Any, config: Config, compiler: Compiler) -> InputSpec:
+def _input(given: Any, scope: Scope) -> InputSpec:
+    folder = scope.config.folder
     if isinstance(given, list):
-        return InputSpec(rows=given, folder=config.folder)
-    keys: dict[str, Any] = {"path": given} if isinstance(given, str) else dict(given)
-    explode = {}
-    for column, source in keys.pop("explode", {}).items():
-        with config.document.at("input", "explode", column):
-            explode[column] = compiler.expression(source)
-    return replace(convert(keys, InputSpec), folder=config.folder, explode=explode)
+        return InputSpec(rows=given, folder=folder)
+    keys: dict[str, Any] = {"path": given} if isinstance(given, str) else given
+    spec = convert({key: value for key, value in keys.items() if key not in RESHAPING_KEYS}, InputSpec)
+    return replace(spec, folder=folder, reshaping=compile_reshaping(keys, scope))
 
 
 def _checks(scope: Scope) -> list[Check]:

@@ -9,6 +9,7 @@ from forge.core.aggregates import Aggregate
 from forge.core.settings import Ceilings
 from forge.core.summary import MaxDrop
 from forge.pipeline.config import Config
+from forge.pipeline.reshaping import Reshaping
 from forge.pipeline.scope import Use
 from forge.pipeline.steps import CompiledStep
 from forge.templating.compiler import Expression
@@ -25,7 +26,7 @@ class InputSpec(Struct, frozen=True):
     delimiter: str | None = None
     sheet: str | None = None
     key: str | None = None
-    explode: dict[str, Expression] = {}
+    reshaping: Reshaping = Reshaping()
 
 
 class Check(Struct, frozen=True):
@@ -68,6 +69,8 @@ class Variant(Struct):
 
 
 class Pipeline(Struct):
+    """One phase, which holds those after it."""
+
     config: Config
     constants: dict[str, Any]
     """vars and files, by name."""
@@ -83,6 +86,17 @@ class Pipeline(Struct):
     """Those of checks, scores and exports, which see every step."""
     max_failed_rows: int | str
     ceilings: Ceilings | None
+    later: list[Pipeline] = []
+
+    @property
+    def phases(self) -> list[Pipeline]:
+        return [self, *self.later]
+
+    @property
+    def names(self) -> set[str]:
+        """All that this phase and the later ones read by name."""
+        read = {name for phase in self.phases for use in phase.uses for name in use.names}
+        return read.union(*(phase.input.reshaping.names for phase in self.phases))
 
     @property
     def step_names(self) -> list[str]:

@@ -1,7 +1,7 @@
 """Gives each name in each template its one meaning, now that the input's columns are known."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 from msgspec import Struct
 
@@ -11,6 +11,7 @@ from forge.pipeline.model import Pipeline
 from forge.pipeline.scope import Use
 from forge.pipeline.similarities import check_similarities
 from forge.pipeline.steps import CompiledStep
+from forge.steps.answers import AnswerSchema
 from forge.steps.asker import ModelAsker
 from forge.steps.record import FIELDS
 from forge.steps.reduce import ITEMS
@@ -24,6 +25,12 @@ class Binding(Struct):
     reads: dict[str, tuple[str, ...]]
     """For each step: the names of the columns that shape its request, through earlier steps too."""
     uses_row: bool
+    phase: int = 0
+    """From 0."""
+    repeats: dict[str, int] = {}
+    """For a step whose name earlier phases used too: how many did."""
+    hidden: frozenset[str] = frozenset()
+    """The steps and columns that are left out of output."""
 
 
 def _folded(name: str) -> str:
@@ -33,6 +40,17 @@ def _folded(name: str) -> str:
 def columns_for(name: str, columns: Collection[str]) -> list[str]:
     """`ticket_text` finds the column `Ticket Text` when none has that very name."""
     return [name] if name in columns else [column for column in columns if _folded(column) == _folded(name)]
+
+
+def unknown_fields(use: Use, step: str, schema: AnswerSchema | None) -> Iterator[tuple[str, str, str]]:
+    """Each field that `use` reads and the step's schema lacks, with a message and a hint."""
+    for name, *fields in use.compiled.fields:
+        if name == step and schema and (unknown := schema.unknown_field(tuple(fields))):
+            yield (
+                unknown[0],
+                f"the schema of '{name}' has no field '{unknown[0]}'",
+                suggest(*unknown, "fields"),
+            )
 
 
 class Binder:
@@ -74,11 +92,9 @@ class Binder:
                 if problem := self._bind_facts(name, fields, earlier, steps):
                     self._report(use, name, *problem)
             needs |= use.names.intersection(earlier)
-            for name, *fields in use.compiled.fields:
-                schema = steps[name].schema if name in steps else None
-                if schema and (unknown := schema.unknown_field(tuple(fields))):
-                    message = f"the schema of '{name}' has no field '{unknown[0]}'"
-                    self._report(use, unknown[0], message, suggest(*unknown, "fields"))
+            for name in use.compiled.variables & steps.keys():
+                for fault in unknown_fields(use, name, steps[name].schema):
+                    self._report(use, *fault)
         return needs
 
     def _bind(self, name: str, use: Use, earlier: list[str]) -> tuple[str, str] | None:

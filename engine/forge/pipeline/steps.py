@@ -117,7 +117,7 @@ class StepCompiler:
 
     def _refuse_keys_but(self, *allowed: str) -> None:
         article = "an" if self._kind == "embed" else "a"
-        for key in self._given.keys() - set(allowed):
+        for key in self._given.keys() - {*allowed, "hide"}:
             self._document.report((*self._path, key), f"{article} {self._kind} step does not take this key")
 
     def _embed_step(self) -> EmbedStep | None:

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
@@ -30,6 +30,7 @@ from forge.core.summary import (
 from forge.core.text import counted, one_line
 from forge.results.atomic_write import place_bytes
 from forge.results.gates import Gate, check_gates, completion_gate, failures_gate, gates_of
+from forge.results.phases import PhaseView, phase_views
 from forge.results.rankings import HEADINGS, ranking_lines, rankings
 from forge.results.text import (
     cause_of,
@@ -73,6 +74,23 @@ def summary_lines(summary: Summary) -> Iterator[str]:
     yield from shard_lines(summary)
     if summary.baseline:
         yield overlap_of(summary.baseline)
+    for phase in phase_views(summary):
+        yield phase.line
+        if phase.summary and len(summary.phases) > 1:
+            yield from (f"  {line}" for line in _result_lines(phase.summary))
+            if phase.is_earlier and phase.summary.output:
+                yield f"  Wrote {phase.summary.output}"
+    if len(summary.phases) <= 1:
+        yield from _result_lines(summary)
+    if summary.stop:
+        yield f"Stopped: {summary.stop.code}: {one_line(summary.stop.message, 2000)}"
+    if summary.output:
+        yield f"Wrote {summary.output}"
+    if summary.can_carry_on:
+        yield "The same command carries on from here."
+
+
+def _result_lines(summary: Summary) -> Iterator[str]:
     for combination in summary.combinations:
         indent = "  " if combination.matrix else ""
         if combination.matrix:
@@ -90,12 +108,6 @@ def summary_lines(summary: Summary) -> Iterator[str]:
         yield ""
     yield from map(cause_of, summary.causes[:_TERMINAL_MOST_CAUSES])
     yield from tool_error_lines(summary)
-    if summary.stop:
-        yield f"Stopped: {summary.stop.code}: {one_line(summary.stop.message, 2000)}"
-    if summary.output:
-        yield f"Wrote {summary.output}"
-    if not summary.is_complete:
-        yield "The same command carries on from here."
 
 
 def _details(gate: Gate, most_flips: int) -> list[str]:
@@ -109,8 +121,9 @@ def markdown_of(summary: Summary) -> str:
 def _markdown_lines(summary: Summary) -> Iterator[str]:
     gates = [("", completion_gate(summary))]
     gates += [
-        (in_combination(each.matrix), gate)
-        for each in summary.combinations
+        (where + in_combination(each.matrix), gate)
+        for where, phase in _named_phases(summary)
+        for each in phase.combinations
         for gate in gates_of(each, summary.shard)
     ]
     gates.sort(key=lambda pair: pair[1].held)
@@ -124,7 +137,9 @@ def _markdown_lines(summary: Summary) -> Iterator[str]:
     )
     if summary.shard:
         yield from _block("One shard of the job", shard_lines(summary))
-    for ranking in islice(rankings(summary), _MARKDOWN_MOST_LISTED):
+    if lines := [phase.line for phase in phase_views(summary)]:
+        yield from _block("Where the rows went", lines)
+    for ranking in islice(chain.from_iterable(map(rankings, summary.phases_run)), _MARKDOWN_MOST_LISTED):
         yield from (
             "",
             f"**{_code(ranking.headline)}**",
@@ -149,10 +164,16 @@ def _markdown_lines(summary: Summary) -> Iterator[str]:
         yield from _block("Slices", slices)
     if summary.baseline:
         yield from _block("Against the baseline", [overlap_of(summary.baseline), *_flips(gates)])
-    if summary.causes:
-        yield from _block("Why rows failed", map(cause_of, summary.causes[:_MARKDOWN_MOST_LISTED]))
-    if summary.tool_errors:
-        yield from _block("Tool errors", tool_error_lines(summary))
+    for where, phase in _named_phases(summary):
+        if phase.causes:
+            yield from _block(f"Why rows failed{where}", map(cause_of, phase.causes[:_MARKDOWN_MOST_LISTED]))
+        if phase.tool_errors:
+            yield from _block(f"Tool errors{where}", tool_error_lines(phase))
+
+
+def _named_phases(summary: Summary) -> Iterator[tuple[str, Summary]]:
+    for number, phase in enumerate(summary.phases_run, 1):
+        yield f" in phase {number}" * (len(summary.phases) > 1), phase
 
 
 def _table_row(cells: Iterable[str]) -> str:
@@ -185,14 +206,17 @@ def junit_of(summary: Summary) -> bytes:
     causes = list(map(cause_of, summary.causes[:_JUNIT_MOST_LISTED]))
     notes = [spending(summary), *([overlap_of(summary.baseline)] if summary.baseline else []), *causes]
     notes += [line for each in rankings(summary) for line in ranking_lines(each, _JUNIT_MOST_LISTED)]
+    notes += [phase.line for phase in phase_views(summary)]
     cases = [(name, completion_gate(summary), [*shard_lines(summary), *notes])]
-    for combination in summary.combinations:
-        group = name + in_combination(combination.matrix)
-        failures, *checks = gates_of(combination, summary.shard)
-        # Causes are the whole run's, so they are told once.
-        cases.append((group, failures, [] if failures.held else causes))
-        causes = causes if failures.held else []
-        cases += [(group, gate, _details(gate, _JUNIT_MOST_LISTED)) for gate in checks]
+    for where, phase in _named_phases(summary):
+        causes = list(map(cause_of, phase.causes[:_JUNIT_MOST_LISTED]))
+        for combination in phase.combinations:
+            group = name + where + in_combination(combination.matrix)
+            failures, *checks = gates_of(combination, summary.shard)
+            # Causes are the whole phase's, so they are told once.
+            cases.append((group, failures, [] if failures.held else causes))
+            causes = causes if failures.held else []
+            cases += [(group, gate, _details(gate, _JUNIT_MOST_LISTED)) for gate in checks]
     return _junit_document(name, cases, summary.seconds)
 
 
@@ -230,7 +254,7 @@ def json_of(summary: Summary) -> bytes:
     return _json_document(
         summary.pipeline,
         exit_code=summary.exit_code,
-        complete=summary.is_complete,
+        complete=summary.is_complete and summary.has_last_phase,
         output=summary.output and _encodable(summary.output),
         **{name: getattr(summary, name) for name in _TOTALS},
         shard=summary.shard,
@@ -239,7 +263,18 @@ def json_of(summary: Summary) -> bytes:
         combinations=[_combination(each, is_judged=not summary.shard) for each in summary.combinations],
         comparisons=list(map(_contrast, summary.comparisons)),
         models={name: _model(use) for name, use in summary.models.items()},
+        phases=list(map(_phase, phase_views(summary))),
     )
+
+
+def _phase(phase: PhaseView) -> dict[str, Any]:
+    own = phase.summary or Summary("", [], [])
+    return phase.counts | {
+        "output": own.output and _encodable(own.output),
+        "causes": own.causes,
+        "combinations": [_combination(each, is_judged=True) for each in own.combinations],
+        "comparisons": list(map(_contrast, own.comparisons)),
+    }
 
 
 def _unfinished_json(pipeline: Path, reason: str) -> bytes:

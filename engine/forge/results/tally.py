@@ -7,6 +7,7 @@ from forge.core.formats import Row
 from forge.core.summary import Cause, CheckResult, Combination, Summary, ToolErrors
 from forge.pipeline.model import Pipeline
 from forge.results.scores import add_scores, paired_rows
+from forge.results.text import combination_finder
 
 _PARTS_OF_USD = 10**12
 
@@ -52,6 +53,7 @@ class Tally:
             )
             for variant in pipeline.variants
         ]
+        self._side_of = combination_finder([variant.matrix for variant in pipeline.variants])
         self._spending = [_Spending() for _ in pipeline.variants]
         is_compared = pipeline.checks and len(pipeline.variants) > 1
         self._paired = (
@@ -66,7 +68,8 @@ class Tally:
 
     def add(self, place: int, row: Row) -> None:
         """`place` is the row's line in the whole output, from 0."""
-        facts, side = row["_forge"], place % len(self._combinations)
+        facts = row["_forge"]
+        side = self._side_of(facts["matrix"])
         combination = self._combinations[side]
         for entry in facts["steps"].values():
             self._spending[side].add(entry)

@@ -1,8 +1,10 @@
 """Figures as phrases of one line, in which data is printable."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
+
+from msgspec import json
 
 from forge.core.summary import (
     ALPHA,
@@ -29,6 +31,15 @@ def _shortened(text: str) -> str:
     """Long prompts that start alike must not look the same."""
     short = one_line(text, 60)
     return short if short == text else f"{short} #{zlib.crc32(text.encode()) & 0xFFFF:04x}"
+
+
+def combination_finder(matrices: list[dict[str, Any]]) -> Callable[[dict[str, Any]], int]:
+    """From a row's `_forge.matrix` to its index. They are compared as JSON, where true is not 1."""
+    if len(matrices) == 1:
+        return lambda _: 0
+    encode = json.Encoder(order="sorted").encode
+    indexes = {encode(matrix): index for index, matrix in enumerate(matrices)}
+    return lambda matrix: indexes[encode(matrix)]
 
 
 def in_combination(matrix: dict[str, Any]) -> str:

@@ -59,9 +59,8 @@ class Baseline:
         if not (job.pipeline.checks or job.pipeline.scores):
             raise UsageError("a baseline compares checks and scores, and the pipeline has none")
         key = job.checked_input.key
-        self._earlier = EarlierRun(
-            path, job.pipeline.config.plugins, [key] if key else job.checked_input.columns
-        )
+        shown = [column for column in job.checked_input.columns if column not in job.binding.hidden]
+        self._earlier = EarlierRun(path, job.pipeline.config.plugins, [key] if key else shown)
         try:
             overlap, changes = self._compare(self._rows_to_come(), only_counts=True)
             matching = (

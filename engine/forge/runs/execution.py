@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
+import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, closing
-from functools import cache
 
 from forge.call.cache import ReplyCache
 from forge.call.scope import CallScope
@@ -14,15 +14,16 @@ from forge.core import limits
 from forge.core.errors import CallError, ErrorCode, SetupError, UsageError
 from forge.core.events import RunEvent
 from forge.core.formats import RowFile
-from forge.core.summary import Stop, Summary
+from forge.core.summary import NO_INPUT, PhaseResult, Stop, Summary
 from forge.results.tally import Tally
 from forge.runs.early_stop import EarlyStop
 from forge.runs.inputs import input_files
 from forge.runs.job import Job
 from forge.runs.metrics_export import exposed
 from forge.runs.outputs import Destinations, Publisher
+from forge.runs.phases import Handover, Interrupted, PhaseOwners, flow_of
 from forge.runs.scheduler import LocalScheduler, OrderedLines, RowQueue, Scheduler
-from forge.runs.sessions import calls_for, stored_session
+from forge.runs.sessions import LocalControl, calls_for, stored_session
 from forge.steps.concurrency import RowLimit
 from forge.steps.context import Session
 from forge.store.batches import BatchTable
@@ -53,6 +54,8 @@ class Execution:
         if batch and job.options.until_decided:
             raise UsageError("--until-decided cannot go with --batch: each round could take a day")
         self.job = job
+        self.phase = job
+        """The one that is running, or that ran last."""
         self._to = to
         self._fresh = fresh
         self._batch = batch
@@ -64,6 +67,7 @@ class Execution:
         self._signal: int | None = None
         self._give_up = asyncio.Event()
         self.rows = RowFile(job.scratch / "output.jsonl")
+        """That phase's. Once the run has ended, they are without what is hidden."""
         self.tally = Tally(job.pipeline)
         self.scope: CallScope | None = None
         self._early_stop: EarlyStop | None = None
@@ -96,25 +100,67 @@ class Execution:
             await stack.enter_async_context(
                 exposed(service.stages.metrics, self._metrics_port, self._to.metrics_file)
             )
-            replies = self._begin(store, scope, stack)
+            owners = stack.enter_context(closing(PhaseOwners(job)))
+            replies = self._begin(store, scope, owners)
             if self._host is None:  # A task is no run to look back on.
                 recorder.begin(config.store_folder, config.path, job.size)
-            may_fail = job.pipeline.may_fail(job.size // len(job.graphs))
             session = self._session = stack.enter_context(
-                stored_session(scope, replies, config.plugins, may_fail)
+                stored_session(scope, replies, config.plugins, job.may_fail)
             )
             if self._signal is not None:
                 self._stop(session)
             if self._batch or BatchTable(store).has_batches():
                 await stack.enter_async_context(self._batches(scope, store, session))
             session.emit(RunEvent("run-started", {"rows": job.size}))
-            await self._run_rows(scope, session)
-            return self._end(store, scope, session, started)
+            summary = await self._run_phases(store, scope, session, owners, recorder)
+            summary.models = dict(sorted(scope.usage.models.items()))
+            summary.reused, summary.seconds = scope.usage.reused, time.monotonic() - started
+            return self._end(store, session, summary)
 
-    def _begin(self, store: Store, scope: CallScope, stack: AsyncExitStack) -> ReplyCache:
+    async def _run_phases(
+        self, store: Store, scope: CallScope, session: Session, owners: PhaseOwners, recorder: Recorder
+    ) -> Summary:
+        """Gives the summary of the last that ran. A phase starts only if the one before passed."""
+        phases = self.job.phases
+        results = [PhaseResult(flow_of(self.job)), *(PhaseResult() for _ in self.job.later)]
+        while True:
+            await self._run_rows(scope, session)
+            if store.failure is not None:
+                raise store.failure
+            store.flush()
+            summary, rows, index = self._summary(scope, session), self.rows, self.phase.binding.phase
+            self.rows = self._publisher.end_phase(self.phase, rows, summary)
+            if summary.exit_code or self.phase is phases[-1]:
+                break
+            following = phases[index + 1]
+            summary.stop = await self._hand_over(rows, following, session)
+            results[index + 1].flow = flow_of(following)
+            if summary.stop:
+                break
+            results[index].summary, owners.phase = summary, index + 1
+            self.phase, self.tally = following, Tally(following.pipeline)
+            self.rows = RowFile(following.scratch / "output.jsonl")
+            session.control = LocalControl(scope, following.may_fail)
+            recorder.expect(following.size)
+        summary.phases = results if self.job.later or self.job.input.reshaping.keys else []
+        return summary
+
+    async def _hand_over(self, rows: RowFile, following: Job, session: Session) -> Stop | None:
+        is_left = threading.Event()  # The thread outlives a run that is cancelled.
+        handover = Handover(self.phase, rows, following, lambda: is_left.is_set() or bool(session.stopped_by))
+        try:
+            await asyncio.to_thread(handover.run)
+        except UsageError as error:
+            return Stop(NO_INPUT, f"phase {following.binding.phase + 1}: {error}", 3)
+        except Interrupted:
+            pass
+        finally:
+            is_left.set()
+        return self._stop_for(session.stopped_by)
+
+    def _begin(self, store: Store, scope: CallScope, owners: PhaseOwners) -> ReplyCache:
         kind = RunKind(self.job.name(), self._fresh, self._to.baseline is not None)
         store.begin_run(kind)
-        owners = cache(lambda: stack.enter_context(closing(self.job.owners())))
         return ReplyCache(store, kind, scope.service.servers.weights, owners)
 
     def _batches(self, scope: CallScope, store: Store, session: Session) -> AbstractAsyncContextManager[None]:
@@ -130,13 +176,14 @@ class Execution:
         return BatchTransport(scope, store, submits=self._batch, fresh=self._fresh).open(session.stopping)
 
     async def _run_rows(self, scope: CallScope, session: Session) -> None:
+        echo = self._echo if self.phase is self.job.phases[-1] else None
         try:
             with self.rows.path.open("wb", buffering=_SPOOL_BUFFER) as spool:
 
                 def write(line: bytes) -> None:
                     spool.write(line)
-                    if self._echo is not None:
-                        self._echo(line)
+                    if echo is not None:
+                        echo(line)
 
                 with closing(OrderedLines(write)) as lines:
                     await self._feed(lines, scope, session)
@@ -146,7 +193,7 @@ class Execution:
     async def _feed(self, lines: OrderedLines, scope: CallScope, session: Session) -> None:
         early = self._early_stop
         rounds = early.rounds() if early else None
-        queue = RowQueue(self.job, scope, session, [self.tally, early or lines], rounds)
+        queue = RowQueue(self.phase, scope, session, [self.tally, early or lines], rounds)
         await queue.run(self._scheduler, self._give_up)
         if early:
             # Only now is it known which rows come out, and so what their places are.
@@ -156,16 +203,12 @@ class Execution:
                 lines.add(place, row)
             self.tally = tally
 
-    def _end(self, store: Store, scope: CallScope, session: Session, started: float) -> Summary:
-        if store.failure is not None:
-            raise store.failure
-        store.flush()
-        summary = self._summary(scope, session, time.monotonic() - started)
+    def _end(self, store: Store, session: Session, summary: Summary) -> Summary:
         early = self._early_stop
         self._publisher.publish(self.rows, summary, early.amend if early else None)
         if self._echo and self._publisher.shard_writer:
             self._echo(self._publisher.shard_writer.line)
-        if summary.is_complete:
+        if not summary.can_carry_on:
             is_part = self.job.share is not None or (early is not None and early.has_stopped)
             store.finish_run(whole_input=self.job.checked_input.is_whole and not is_part)
         session.emit(RunEvent("run-completed", {"summary": summary}))
@@ -193,12 +236,14 @@ class Execution:
             counts.add_spending(self.scope.usage.models, self.scope.usage.reused)
         return counts
 
-    def _summary(self, scope: CallScope, session: Session, seconds: float) -> Summary:
+    def _summary(self, scope: CallScope, session: Session) -> Summary:
         summary = self.tally.summary()
-        summary.models = dict(sorted(scope.usage.models.items()))
-        summary.reused, summary.seconds = scope.usage.reused, seconds
         given_up = next(iter(scope.given_up.values()), None) if summary.pending else None
-        if cause := session.stopped_by or given_up:
-            exit_code = 128 + self._signal if self._signal else 4 if cause.code is ErrorCode.BUDGET else 3
-            summary.stop = Stop(cause.code.value, cause.message, exit_code)
+        summary.stop = self._stop_for(session.stopped_by or given_up)
         return summary
+
+    def _stop_for(self, cause: CallError | None) -> Stop | None:
+        if cause is None:
+            return None
+        exit_code = 128 + self._signal if self._signal else 4 if cause.code is ErrorCode.BUDGET else 3
+        return Stop(cause.code.value, cause.message, exit_code)

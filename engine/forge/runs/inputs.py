@@ -1,9 +1,9 @@
 """Reads the whole input, checks it and copies it, so that the run cannot meet a bad or changed row."""
 
 import glob
-import logging
 import os
 import shutil
+import sqlite3
 import sys
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,25 +13,22 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec import Struct, json
+from msgspec import Struct, field, json
 
 from forge.core import limits
 from forge.core.compression import UnpackingReader, format_of, packing_by_content
-from forge.core.errors import CallError, Problem, UsageError, suggest
+from forge.core.errors import NoRowsLeft, Problem, SetupError, UsageError, suggest
 from forge.core.formats import Row, RowFile, Source
+from forge.core.summary import RowFlow
 from forge.core.values import digest, is_too_deep
 from forge.pipeline.config import Config, check_exists, reader_for
 from forge.pipeline.model import InputSpec, Pipeline
 from forge.pipeline.names import columns_for
 from forge.pipeline.texts import TextReaders
 from forge.runs.datasets import SCHEME, Dataset
+from forge.runs.reshape import EARLIER_ERROR, Numbered, Reshaper, no_rows_left
 from forge.store.scratch import Occurrences
-from forge.templating.values import plain, shown
-
-log = logging.getLogger("forge")
-
-EARLIER_ERROR = "_forge"
-"""Where a row keeps the error that it had in the run whose output this input is."""
+from forge.templating.values import plain
 
 _TABLES = {"csv", "tsv", "jsonl", "ndjson", "json", "parquet", "xlsx"}
 
@@ -45,35 +42,63 @@ class CheckedInput(Struct):
     """No row was left out by a limit or a sample."""
     exploded_from: array[int]
     """For each row that `explode` made, the number of the row that it came from."""
+    flow: RowFlow = field(default_factory=RowFlow)
+    counts: list[int] | None = None
+    """In a later phase, where one combination's rows follow another's: how many each has."""
 
 
-def check_input(spec: InputSpec, pipeline: Pipeline, scratch: Path, limit: int | None) -> CheckedInput:
-    file = RowFile(scratch / "input.jsonl")
-    columns: dict[str, Any] = {}
-    count, encode = 0, json.Encoder().encode
-    sources = array("I")
-    try:
-        rows: Iterator[Row] = map(_without_bookkeeping, read_rows(spec, pipeline, scratch))
-        if spec.explode:
-            rows = _exploded(rows, spec, pipeline, sources)
-        with file.path.open("wb") as copy:
-            for count, row in enumerate(islice(rows, limit), 1):
+class InputCopy:
+    def __init__(self, path: Path) -> None:
+        self.rows = RowFile(path)
+        self.columns: dict[str, Any] = {}
+        self.exploded_from = array("I")
+        self._file = path.open("wb")
+
+    def add(self, rows: Iterable[Numbered], *, are_exploded: bool) -> int:
+        """Gives how many there were."""
+        count, encode = 0, json.Encoder().encode
+        try:
+            for source, row in rows:
                 line = encode(row)
+                count += 1
                 if len(line) > limits.ROW_BYTES:
                     raise UsageError(f"row {count} is larger than {limits.ROW_BYTES // limits.MB} MB")
                 if line.count(b"{") + line.count(b"[") > limits.JSON_DEPTH and is_too_deep(row):
                     raise UsageError(f"row {count} is nested more than {limits.JSON_DEPTH} deep")
-                columns.update(row)
-                copy.write(line + b"\n")
-    except UnicodeEncodeError:
-        raise UsageError(f"row {count} holds half of a surrogate pair, which is not text") from None
+                self.columns.update(row)
+                self._file.write(line + b"\n")
+                if are_exploded:
+                    self.exploded_from.append(source)
+        except UnicodeEncodeError:
+            raise UsageError(f"row {count + 1} holds half of a surrogate pair, which is not text") from None
+        return count
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def check_input(spec: InputSpec, pipeline: Pipeline, scratch: Path, limit: int | None) -> CheckedInput:
+    reshaping, flow = spec.reshaping, RowFlow()
+    reshaper = Reshaper(reshaping, pipeline.functions | pipeline.constants, flow, pipeline.names)
+    try:
+        with closing(InputCopy(scratch / "input.jsonl")) as copy:
+            rows = enumerate(map(_without_bookkeeping, read_rows(spec, pipeline, scratch)), 1)
+            are_exploded = bool(reshaping.explode) and reshaping.group_by is None
+            count = copy.add(islice(reshaper.reshaped(rows), limit), are_exploded=are_exploded)
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}") from None
+    except sqlite3.Error as error:
+        raise SetupError(f"cannot reshape the rows in the temporary folder: {error}") from None
+    if not count and flow.dropped.keys() - {"explode"}:
+        raise NoRowsLeft(f"input: {no_rows_left(flow)}")
     if not count:
         raise UsageError(f"{'the input' if spec.path in (None, '-') else spec.path} has no rows")
+    file, columns = copy.rows, copy.columns
     columns.pop(EARLIER_ERROR, None)
     key = _checked_key(spec.key, file, list(columns)) if spec.key else None
-    return CheckedInput(file, count, list(columns), key, limit is None or count < limit, sources)
+    return CheckedInput(
+        file, count, list(columns), key, limit is None or count < limit, copy.exploded_from, flow
+    )
 
 
 def _without_bookkeeping(row: Row) -> Row:
@@ -98,34 +123,6 @@ def _without_bookkeeping(row: Row) -> Row:
                 "message": message,
             }
     return row
-
-
-def _exploded(rows: Iterator[Row], spec: InputSpec, pipeline: Pipeline, sources: array[int]) -> Iterator[Row]:
-    wanted = {name for expression in spec.explode.values() for name in expression.names}
-    empty = 0
-    for number, row in enumerate(rows, 1):
-        if EARLIER_ERROR in row:
-            sources.append(number)
-            yield {**dict.fromkeys(spec.explode), **row}
-            continue
-        names = {**pipeline.functions, **pipeline.constants, "row": row}
-        names |= {name: row[found[0]] for name in wanted if len(found := columns_for(name, row)) == 1}
-        try:
-            lists = [expression(names) for expression in spec.explode.values()]
-        except CallError as error:
-            raise UsageError(f"explode, row {number}: {error.message}") from None
-        for value in lists:
-            if not isinstance(value, list | None):
-                raise UsageError(f"explode, row {number}: it needs a list, not {shown(value)}")
-        lists = [value or [] for value in lists]
-        if len({len(value) for value in lists}) > 1:
-            raise UsageError(f"explode, row {number}: the lists are not of one length")
-        empty += not lists[0]
-        for items in zip(*lists, strict=True):
-            sources.append(number)
-            yield row | dict(zip(spec.explode, items, strict=True))
-    if empty:
-        log.warning("explode: %d rows have an empty list and give no row", empty)
 
 
 def _checked_key(name: str, rows: RowFile, columns: list[str]) -> str:
@@ -163,9 +160,7 @@ def read_rows(spec: InputSpec, pipeline: Pipeline, scratch: Path) -> Iterator[Ro
             raise UsageError(
                 Problem("this glob gives a row for each file, with no delimiter or sheet", hint=hint)
             )
-        names = {name for use in pipeline.uses for name in use.names}
-        names |= {name for expression in spec.explode.values() for name in expression.names}
-        return _file_rows(spec, pipeline.config, with_text=not names.isdisjoint(("text", "row")))
+        return _file_rows(spec, pipeline.config, with_text=not pipeline.names.isdisjoint(("text", "row")))
     if spec.path == "-":
         path, name = scratch / "stdin.jsonl", "standard input"
         with path.open("wb") as copy:

@@ -2,8 +2,10 @@
 
 import asyncio
 import sqlite3
-from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mapping
+from array import array
+from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, closing, contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +19,13 @@ from forge.core.formats import Row, RowFile
 from forge.core.settings import Settings
 from forge.core.summary import Selection
 from forge.core.values import digest
+from forge.pipeline.columns import bind_phases
 from forge.pipeline.config import read_config
 from forge.pipeline.load import compile_pipeline
 from forge.pipeline.model import InputSpec, Pipeline
-from forge.pipeline.names import ROW, Binder, Binding
-from forge.runs.inputs import EARLIER_ERROR, CheckedInput, check_input
+from forge.pipeline.names import ROW, Binding
+from forge.runs.inputs import CheckedInput, check_input
+from forge.runs.reshape import EARLIER_ERROR
 from forge.runs.row import Graph, WorkItem, graphs_of
 from forge.runs.sample import Sample
 from forge.runs.scoring import try_scores
@@ -72,6 +76,8 @@ class JobOptions(Struct, frozen=True):
 
 
 class Job(Struct):
+    """One phase. The first holds the others, whose inputs are empty until their turn comes."""
+
     options: JobOptions
     pipeline: Pipeline
     input: InputSpec
@@ -81,11 +87,37 @@ class Job(Struct):
     graphs: list[Graph]
     share: Share | None = None
     sample: Sample | None = None
+    later: list[Job] = []
+
+    @property
+    def phases(self) -> list[Job]:
+        return [self, *self.later]
 
     @property
     def size(self) -> int:
         """How many rows come out."""
+        if self.checked_input.counts is not None:
+            return self.checked_input.count
         return (self.share.rows if self.share else self.checked_input.count) * len(self.graphs)
+
+    @property
+    def may_fail(self) -> int:
+        """How many rows of its largest combination may."""
+        return self.pipeline.may_fail(max(self.checked_input.counts or [self.size // len(self.graphs)]))
+
+    def source_of(self, number: int, combination: int) -> int:
+        """The row that `explode` made this one from. Rows of one source are not independent."""
+        earlier = sum((self.checked_input.counts or ())[:combination])
+        return self.checked_input.exploded_from[earlier + number - 1]
+
+    def shown_rows(self, rows: RowFile) -> RowFile:
+        """`rows` themselves if nothing is hidden, or else a file beside them."""
+        if not self.binding.hidden:
+            return rows
+        shown = RowFile(rows.path.with_suffix(".shown.jsonl"))
+        with shown.path.open("wb") as lines:
+            lines.writelines(json.encode(self.graphs[0].shown(row)) + b"\n" for row in rows)
+        return shown
 
     def selection(self) -> Selection | None:
         count = self.checked_input.count
@@ -93,7 +125,7 @@ class Job(Struct):
             return Selection("until-decided", count, count, self.sample.seed)
         if self.sample:
             return Selection("sample", count, self.sample.of_rows, self.sample.seed)
-        is_judged = self.pipeline.checks or self.pipeline.scores
+        is_judged = any(phase.checks or phase.scores for phase in self.pipeline.phases)
         return Selection("limit", count) if is_judged and not self.checked_input.is_whole else None
 
     def position(self, number: int) -> int:
@@ -115,20 +147,28 @@ class Job(Struct):
         return self._items_of(rows)
 
     def _items_of(self, rows: Iterator[_MarkedRow]) -> Generator[WorkItem]:
-        place = 0
+        place, combination = 0, -1
+        is_apart = self.checked_input.counts is not None
         for number, row, marks in rows:
-            for graph in self.graphs:
+            combination += number == 1
+            for graph in [self.graphs[combination]] if is_apart else self.graphs:
                 yield WorkItem(place, number, row, graph, marks)
                 place += 1
 
     def _marked_rows(self) -> Iterator[_MarkedRow]:
+        rows = iter(self.sample.whole if self.sample else self.checked_input.rows)
+        counts: Sequence[int | None] = self.checked_input.counts or [None]
+        for count in counts:
+            yield from self._marked(islice(rows, count))
+
+    def _marked(self, rows: Iterator[Row]) -> Iterator[_MarkedRow]:
         steps_by_reads: dict[tuple[str, ...], list[str]] = {}
         for name, step in self.pipeline.variants[0].steps.items():
             if step.askers:
                 steps_by_reads.setdefault(self.binding.reads[name], []).append(name)
         columns = self.binding.columns
         with closing(Occurrences()) as occurrences:
-            for number, row in enumerate(self.sample.whole if self.sample else self.checked_input.rows, 1):
+            for number, row in enumerate(rows, 1):
                 marks = {}
                 for names, steps in steps_by_reads.items():
                     mark = digest({name: row if name == ROW else row.get(columns[name]) for name in names})
@@ -183,6 +223,7 @@ def open_job(options: JobOptions) -> Iterator[Job]:
     )
     pipeline = compile_pipeline(config, options.variables)
     document, spec = pipeline.config.document, _input_spec(pipeline.input, options.input)
+    _check_phases(pipeline, options)
     with scratch_folder() as folder, ExitStack() as stack:
         checked_input = None
         if document.is_sound("input"):
@@ -193,7 +234,7 @@ def open_job(options: JobOptions) -> Iterator[Job]:
                     raise SetupError(
                         f"cannot copy the input to {folder}: {error}. TMPDIR moves it."
                     ) from None
-        binding = Binder(pipeline, checked_input.columns if checked_input else None).bind()
+        binding, *bindings = bind_phases(pipeline, checked_input.columns if checked_input else None)
         read_tables(config, folder)
         document.raise_problems()
         assert checked_input is not None
@@ -214,7 +255,26 @@ def open_job(options: JobOptions) -> Iterator[Job]:
             except (OSError, sqlite3.Error) as error:
                 raise SetupError(f"cannot draw the rows in {folder}: {error}. TMPDIR moves it.") from None
         share = take_share(options.shard, pipeline, checked_input) if options.shard else None
-        yield Job(options, pipeline, spec, checked_input, binding, folder, graphs, share, sample)
+        later = [_later_job(options, *each, folder) for each in zip(pipeline.later, bindings, strict=True)]
+        yield Job(options, pipeline, spec, checked_input, binding, folder, graphs, share, sample, later)
+
+
+def _check_phases(pipeline: Pipeline, options: JobOptions) -> None:
+    document = pipeline.config.document
+    if not (document.data.get("steps") or pipeline.later or pipeline.input.reshaping.keys):
+        document.report((), "there are no steps", "Add, for example, steps: {answer: {prompt: Say hello}}")
+    for option, is_given in (("--shard", options.shard), ("--until-decided", options.until_decided)):
+        if pipeline.later and is_given:
+            document.report(
+                ("then",), f"it cannot go with {option}, as a phase needs every row of the one before"
+            )
+
+
+def _later_job(options: JobOptions, pipeline: Pipeline, binding: Binding, parent: Path) -> Job:
+    (folder := parent / f"phase-{binding.phase + 1}").mkdir()
+    (rows := RowFile(folder / "input.jsonl")).path.touch()
+    empty = CheckedInput(rows, 0, [], None, True, array("I"), counts=[])
+    return Job(options, pipeline, pipeline.input, empty, binding, folder, graphs_of(pipeline, binding))
 
 
 @asynccontextmanager

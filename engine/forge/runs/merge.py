@@ -40,6 +40,8 @@ def merge_shards(
     job: Job, paths: list[Path], to: Destinations, echo: Callable[[bytes], object] | None = None
 ) -> Summary:
     """Raises UsageError, with nothing written, unless `paths` are all the shards of this job, each whole."""
+    if job.later:
+        raise UsageError("a pipeline with 'then' has no shards to merge")
     files = _checked(paths, origin_of(job))
     if to.baseline and (stale := [file.path for file in files if file.footer.may_hide_drift]):
         message, hint = "it reused stored replies, which hide drift", "Run that shard with --baseline too."
@@ -56,7 +58,7 @@ def merge_shards(
         except (OSError, sqlite3.Error) as error:
             raise SetupError(f"cannot write the rows: {error}") from None
         _add_spending(summary, [file.footer for file in files])
-        publisher.publish(rows, summary)
+        publisher.publish(publisher.end_phase(job, rows, summary), summary)
     return summary
 
 

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import count, cycle
 from pathlib import Path
 
 from msgspec import Struct, json
@@ -28,8 +27,10 @@ from forge.results.atomic_write import (
 )
 from forge.results.summaries import json_of, junit_of, red_until_written
 from forge.results.tally import Tally
+from forge.results.text import combination_finder
 from forge.runs.baseline import Baseline
 from forge.runs.job import Job, JobOptions, open_job
+from forge.runs.row import Graph
 from forge.runs.shards import ShardWriter
 from forge.steps.prompt import media_type_of
 from forge.store.history import FileId
@@ -58,7 +59,10 @@ class Destinations(Struct, frozen=True):
 def open_job_for(given: Destinations, options: JobOptions) -> Iterator[tuple[Job, Destinations]]:
     """The job, and where its results go. Neither a sample nor a shard may replace the whole output."""
     with red_until_written(options.pipeline, asdict(given)), open_job(options) as job:
-        own_files, whole = given.own_files and not options.may_leave_rows_out, job.pipeline.output
+        own_files, whole = given.own_files and not options.may_leave_rows_out, job.phases[-1].pipeline.output
+        if given.baseline and job.later:
+            hint = "Compare two outputs with `forge diff`."
+            raise UsageError(Problem("--baseline cannot go with 'then'", hint=hint))
         output = given.output or (whole if own_files else None)
         if str(output) == "-":
             output = None
@@ -74,35 +78,44 @@ class Publisher:
         self._to = to
         self._job = job
         self.output: FileId | None = None
-        config = job.pipeline.config
-        self._exports = Exports(job) if to.own_files and not job.share else None
         self.shard_writer = (
             ShardWriter(job, job.share.shard, to.output, seeks_drift=bool(to.baseline)) if job.share else None
         )
-        self._writer = to.output and (self.shard_writer or writer_for(to.output, config.plugins))
-        if check := getattr(self._writer, "check_input", None):
-            check(job.checked_input.rows)
-        self._unfit_rows = UnfitRows(job, to)
-        row_files = [*filter(None, [to.output]), *(self._exports.paths if self._exports else [])]
+        *earlier, last = job.phases
+        self._files = [
+            PhaseFiles(each, replace(to, output=each.pipeline.output if to.own_files else None))
+            for each in earlier
+        ]
+        self._files.append(PhaseFiles(last, to, self.shard_writer))
+        row_files = [path for files in self._files for path in files.paths]
         others = filter(None, [to.metrics_file, to.junit, to.summary, to.report])
         check_overwrites(job, to, [*row_files, *map(partial_name, row_files), *others], inputs)
         self.baseline = Baseline(to.baseline, job) if to.baseline else None
 
+    def end_phase(self, job: Job, rows: RowFile, summary: Summary) -> RowFile:
+        """Every phase's rows pass through here. Writes its files, and gives the rows as they are shown."""
+        files = self._files[job.binding.phase]
+        try:
+            files.unfit_rows.fit_all(rows, summary)
+            # A shard keeps what is hidden, which the exports of the merge may read.
+            shown = rows if job.share else job.shown_rows(rows)
+        except OSError as error:
+            raise SetupError(f"cannot write the rows: {error.strerror or error}") from None
+        if job.binding.phase:
+            summary.comparisons = []  # Each combination has rows of its own, so none are pairs.
+        if job.share and self.shard_writer:
+            summary.shard, summary.comparisons = job.share.note, []
+            for combination in summary.combinations:
+                combination.may_fail = job.pipeline.may_fail(job.checked_input.count)
+            self.shard_writer.end(rows, summary)
+        self.output = files.write(rows, shown, summary)
+        return shown
+
     def publish(
         self, rows: RowFile, summary: Summary, amend: Callable[[Summary], None] | None = None
     ) -> None:
-        """Adds unfit rows, the baseline and `amend`'s changes to `summary`. Verdicts are written last."""
+        """Adds the baseline and `amend`'s changes to the run's `summary`, and writes the verdicts."""
         summary.selection = self._job.selection()
-        try:
-            self._unfit_rows.fit_all(rows, summary)
-        except OSError as error:
-            raise SetupError(f"cannot write the rows: {error.strerror or error}") from None
-        if self._job.share and self.shard_writer:
-            summary.shard, summary.comparisons = self._job.share.note, []
-            for combination in summary.combinations:
-                combination.may_fail = self._job.pipeline.may_fail(self._job.checked_input.count)
-            self.shard_writer.end(rows, summary)
-        self._write_rows(rows, summary)
         if self.baseline and not summary.shard:
             self.baseline.judge(rows, summary)
         if amend:
@@ -120,14 +133,35 @@ class Publisher:
         if self.baseline:
             self.baseline.close()
 
-    def _write_rows(self, rows: RowFile, summary: Summary) -> None:
-        if self._to.output and self._writer:
+
+class PhaseFiles:
+    """One phase's output and exports."""
+
+    def __init__(self, job: Job, to: Destinations, shard_writer: ShardWriter | None = None) -> None:
+        self._output = to.output
+        self._exports = Exports(job) if to.own_files and not job.share else None
+        self._writer = to.output and (shard_writer or writer_for(to.output, job.pipeline.config.plugins))
+        if check := getattr(self._writer, "check_input", None):
+            check(job.shown_rows(job.checked_input.rows))
+        self.unfit_rows = UnfitRows(job, to)
+        self.paths = [*filter(None, [to.output]), *(self._exports.paths if self._exports else [])]
+
+    def write(self, rows: RowFile, shown: RowFile, summary: Summary) -> FileId | None:
+        written = None
+        if self._output and self._writer:
             # A shard may have no ok row, and the merge must not find an earlier file in its place.
             is_good = summary.is_complete and bool(summary.ok or summary.shard)
-            path, status = place_result(self._to.output, partial(self._writer.write, rows), is_good=is_good)
-            self.output, summary.output = FileId.of(path, status), str(path)
+            path, status = place_result(self._output, partial(self._writer.write, shown), is_good=is_good)
+            written, summary.output = FileId.of(path, status), str(path)
         if self._exports and summary.is_complete and summary.ok:
             self._exports.write(rows, is_good=not summary.has_too_many_failures)
+        return written
+
+
+def _graph_finder(job: Job) -> Callable[[Row], Graph]:
+    """From a row's `_forge`."""
+    combination_of = combination_finder([graph.matrix for graph in job.graphs])
+    return lambda facts: job.graphs[combination_of(facts["matrix"])]
 
 
 class Exports:
@@ -138,12 +172,12 @@ class Exports:
 
     def write(self, rows: RowFile, *, is_good: bool) -> None:
         """`rows` is the whole output."""
-        shaped = RowFile(self._job.scratch / "export.jsonl")
+        shaped, graph_of = RowFile(self._job.scratch / "export.jsonl"), _graph_finder(self._job)
         for export, writer in zip(self._job.pipeline.exports, self._writers, strict=True):
             count = 0
             with shaped.path.open("wb") as lines:
-                for row, graph in zip(rows, cycle(self._job.graphs)):
-                    facts = row.pop("_forge")
+                for row in rows:
+                    graph = graph_of(facts := row.pop("_forge"))
                     if facts["status"] == "ok" and (line := graph.exported(export, row, facts["steps"])):
                         lines.write(json.encode(line) + b"\n")
                         count += 1
@@ -158,6 +192,7 @@ class UnfitRows:
 
     def __init__(self, job: Job, to: Destinations) -> None:
         self._job = job
+        self._graph_of = _graph_finder(job)
         plugins = job.pipeline.config.plugins
         output = None if job.share else to.output
         self._unfit = output and getattr(writer_for(output, plugins), "unfit", None)
@@ -167,10 +202,11 @@ class UnfitRows:
             if (unfit := getattr(writer_for(export.path, plugins), "unfit", None))
         ]
 
-    def fit(self, place: int, row: Row) -> bool:
-        """Changes the row if it must, and says whether it did. `place` is its line in the output."""
+    def fit(self, row: Row) -> bool:
+        """Changes the row if it must, and says whether it did."""
         facts, changed = row["_forge"], False
-        for column, reason in self._unfit(row).items() if self._unfit else ():
+        graph = self._graph_of(facts)
+        for column, reason in self._unfit(graph.shown(row)).items() if self._unfit else ():
             changed = True
             if column != "_forge":
                 row[column] = None
@@ -179,7 +215,7 @@ class UnfitRows:
                 facts["error"]["message"] = one_line(facts["error"]["message"], 2000)
         for export, unfit in self._exports if facts["status"] == "ok" else ():
             values = {column: value for column, value in row.items() if column != "_forge"}
-            shaped = self._job.graphs[place % len(self._job.graphs)].exported(export, values, facts["steps"])
+            shaped = graph.exported(export, values, facts["steps"])
             for reason in unfit(shaped or {}).values():
                 changed = True
                 _fail(facts, f"exports.{export.path.name}", reason)
@@ -192,7 +228,7 @@ class UnfitRows:
         tally, fitted = Tally(self._job.pipeline), rows.path.with_name("fitted.jsonl")
         with fitted.open("wb") as lines:
             for number, row in enumerate(rows):
-                self.fit(number, row)
+                self.fit(row)
                 tally.add(number, row)
                 lines.write(json.encode(row) + b"\n")
         fitted.replace(rows.path)
@@ -202,13 +238,14 @@ class UnfitRows:
 
     def before(self, echo: Echo) -> Echo:
         """Rows are printed before the files are written, and must agree with them."""
-        places = count()
+        has_hidden = bool(self._job.binding.hidden) and not self._job.share
 
         def fitted(line: bytes) -> None:
             row = json.decode(line)
-            echo(json.encode(row) + b"\n" if self.fit(next(places), row) else line)
+            is_changed = self.fit(row) or has_hidden
+            echo(json.encode(self._job.graphs[0].shown(row)) + b"\n" if is_changed else line)
 
-        return fitted if self._exports else echo
+        return fitted if self._exports or has_hidden else echo
 
 
 def _fail(facts: Row, step: str, message: str) -> None:

@@ -12,7 +12,7 @@ from forge.core.formats import Row
 from forge.core.values import digest
 from forge.pipeline.model import Check, Export, Pipeline, Variant
 from forge.pipeline.names import ROW, Binding
-from forge.runs.inputs import EARLIER_ERROR
+from forge.runs.reshape import EARLIER_ERROR
 from forge.runs.scoring import Scorer
 from forge.steps.concurrency import side_by_side
 from forge.steps.context import Context, Session
@@ -21,11 +21,15 @@ from forge.steps.record import StepReplies, facts_of
 from forge.templating.compiler import FORGE, Expression
 from forge.templating.values import SKIPPED, NeedsSkippedStep
 
+PHASE_SHIFT = 56
+"""A call's position has its phase above this bit."""
+
 
 class _Origin(NamedTuple):
     """The part of a step's lineage that is the same for every row."""
 
-    whose: tuple[str, dict[str, Any]]
+    whose: tuple[Any, ...]
+    """Its name and matrix values, and how many earlier phases have that name, if any do."""
     order: int
     recipe: bytes
     """A digest of its definition and of those of the steps that it needs."""
@@ -42,7 +46,7 @@ def _origins(pipeline: Pipeline, variant: Variant, binding: Binding) -> dict[str
         names = {each for use in step.uses for each in use.names}
         seen[name] = names.union(*(seen[each] for each in needs))
         definition = (
-            {key: value for key, value in given[name].items() if key not in ("samples", "min_ok")},
+            {key: value for key, value in given[name].items() if key not in ("samples", "min_ok", "hide")},
             [use.compiled.source for use in step.uses],
             [(asker.request, routes) for asker, routes in step.askers],
             step.schema and step.schema.schema,
@@ -50,7 +54,8 @@ def _origins(pipeline: Pipeline, variant: Variant, binding: Binding) -> dict[str
             [(origins[each].recipe, variant.steps[each].node.samples) for each in needs],
         )
         columns = (seen[name] & {*binding.columns, ROW}).difference(binding.reads[name])
-        whose = name, dict(sorted(variant.matrix.items()))
+        repeats = [binding.repeats[name]] if name in binding.repeats else []
+        whose = name, dict(sorted(variant.matrix.items())), *repeats
         guards = [binding.columns.get(each) for each in sorted(columns)]
         origins[name] = _Origin(whose, order, digest(repr(definition)), guards)
     return origins
@@ -62,6 +67,7 @@ class Graph:
     def __init__(self, pipeline: Pipeline, index: int, binding: Binding) -> None:
         variant = pipeline.variants[index]
         self.index = index
+        self.first_position = binding.phase << PHASE_SHIFT
         self.variants = len(pipeline.variants)
         self.matrix = variant.matrix
         self.checks = pipeline.checks
@@ -97,6 +103,10 @@ class Graph:
             names[FORGE] = {"steps": {}}
         return names
 
+    def shown(self, row: Row) -> Row:
+        hidden = self._binding.hidden
+        return {column: value for column, value in row.items() if column not in hidden} if hidden else row
+
     def exported(self, export: Export, row: Row, entries: dict[str, Any]) -> Row | None:
         """What `export` makes of a row's columns, steps and `_forge.steps`. None leaves the row out."""
         names = self.names_for({key: row[key] for key in row if key not in self.step_names})
@@ -107,7 +117,7 @@ class Graph:
         if export.where is not None and not _unless_skipped(export.where, names):
             return None
         if export.columns is None:
-            return self.matrix | row
+            return self.matrix | self.shown(row)
         return {column: _unless_skipped(each, names) for column, each in export.columns.items()}
 
 
@@ -141,7 +151,7 @@ class WorkItem(Struct):
             if guards
             else recipe
         )
-        position = ((self.number * graph.variants + graph.index) << 24) + (order << 14)
+        position = graph.first_position + ((self.number * graph.variants + graph.index) << 24) + (order << 14)
         return Lineage(step, self.number, graph.index, (whose, self.marks.get(step)), inputs, position)
 
 

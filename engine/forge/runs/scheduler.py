@@ -12,6 +12,7 @@ from forge.call.scope import CallScope
 from forge.core.errors import SetupError
 from forge.core.events import RunEvent
 from forge.core.formats import Row
+from forge.results.text import combination_finder
 from forge.runs.job import Job
 from forge.runs.row import RowRun, WorkItem
 from forge.steps.concurrency import run_all
@@ -54,7 +55,8 @@ class RowQueue:
         self._rounds = iter([job.size] if rounds is None else rounds)
         self._sinks = sinks
         is_measured = job.pipeline.checks or job.pipeline.scores
-        self._exploded_from = job.checked_input.exploded_from if is_measured else ()
+        self._is_exploded = bool(is_measured and job.checked_input.exploded_from)
+        self._combination_of = combination_finder([graph.matrix for graph in job.graphs])
         self._running: dict[int, RowRun] = {}
 
     async def run(self, scheduler: Scheduler, give_up: asyncio.Event) -> None:
@@ -96,8 +98,9 @@ class RowQueue:
     def finish(self, place: int, row: Row, reused: int) -> None:
         del self._running[place]
         self.scope.usage.reused += reused
-        if self._exploded_from:
-            row["_forge"]["exploded_from"] = self._exploded_from[row["_forge"]["row"] - 1]
+        if self._is_exploded:
+            facts = row["_forge"]
+            facts["exploded_from"] = self.job.source_of(facts["row"], self._combination_of(facts["matrix"]))
         for sink in self._sinks:
             sink.add(place, row)
         if self.session.observers:

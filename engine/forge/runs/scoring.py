@@ -25,7 +25,7 @@ _TRIED_ROWS = 100
 _STAND_INS = {"string": "…", "integer": 0, "number": 0, "boolean": False, "array": []}
 
 
-def _reader(expression: Expression) -> Callable[[Names], Any]:
+def reader_of(expression: Expression) -> Callable[[Names], Any]:
     """Most scores name a field, which is read several times faster without the template engine."""
     if expression.nested_paths or not _PATH.fullmatch(expression.source):
         return expression
@@ -48,7 +48,7 @@ class _Reading:
     """One expression of a score, which has no value if it needs a step that failed."""
 
     def __init__(self, expression: Expression) -> None:
-        self.read = _reader(expression)
+        self.read = reader_of(expression)
         self.names = expression.names
 
 

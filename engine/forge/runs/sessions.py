@@ -33,8 +33,9 @@ def calls_for(pipeline: Pipeline, host: ModelService | None = None, outer: Budge
     if host is None or config.endpoints_from is None or "stages" in config.document.data:
         host = ModelService(config.settings, config.stages, config.plugins)
     scope = CallScope(host, config.settings, Budget(pipeline.ceilings, outer) if pipeline.ceilings else outer)
-    _check_prices(pipeline, scope)
-    _check_budget(pipeline, scope)
+    for phase in pipeline.phases:
+        _check_prices(phase, scope)
+        _check_budget(phase, scope)
     pipeline.config.document.raise_problems()
     return scope
 

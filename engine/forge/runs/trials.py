@@ -7,7 +7,8 @@ from forge.core.errors import CallError
 from forge.pipeline.model import Pipeline, Variant
 from forge.pipeline.names import ROW, Binding
 from forge.pipeline.scope import Use
-from forge.runs.inputs import EARLIER_ERROR, CheckedInput
+from forge.runs.inputs import CheckedInput
+from forge.runs.reshape import EARLIER_ERROR
 from forge.templating.compiler import Compiled, Expression
 
 _MOST_REPORTED = 5

@@ -132,6 +132,11 @@ class Recorder:
             beats.start()
             self._beats = beats
 
+    def expect(self, rows: int) -> None:
+        """A later phase has begun, which counts its own rows."""
+        if self._beats is not None:
+            self._record.rows = rows
+
     def finish(self, summary: Summary, rows: RowFile, output: FileId | None) -> None:
         """Few rows are copied. Many are left to the output, if that is the same JSONL."""
         if not self._stop_beating():

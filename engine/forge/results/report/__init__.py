@@ -19,6 +19,7 @@ from forge.core.formats import RowFile
 from forge.core.summary import CheckResult, Summary
 from forge.core.text import counted, one_line, printable
 from forge.results.gates import verdict_of
+from forge.results.phases import phase_views
 from forge.results.rankings import HEADINGS, rankings
 from forge.results.report.rows import RowScan, listed_rows
 from forge.results.text import change_of, cost_of, figure, label, score_change_of, score_of
@@ -37,7 +38,7 @@ def write_report(summary: Summary, rows: RowFile, path: Path) -> None:
 def report_pieces(summary: Summary, rows: RowFile | str) -> Iterator[str]:
     """In place of the rows, a sentence may say why there are none."""
     absence, rows = (rows, RowFile(Path(os.devnull))) if isinstance(rows, str) else (None, rows)
-    scan = RowScan(rows, len(summary.combinations))
+    scan = RowScan(rows, [each.matrix for each in summary.combinations])
     style = _static("tokens.css", "report.css", "plots.css", "rows.css")
     script = Markup() if absence else _static("rows.js")
     page = _environment().get_template("page.html")
@@ -46,6 +47,7 @@ def report_pieces(summary: Summary, rows: RowFile | str) -> Iterator[str]:
         summary=summary,
         name=Path(summary.pipeline).name,
         verdict=verdict_of(summary),
+        phases=list(phase_views(summary)),
         rankings=list(rankings(summary)),
         ranking_headings=HEADINGS,
         causes={(each.step, each.code): f"{each.code} {each.step or ''}" for each in summary.causes},

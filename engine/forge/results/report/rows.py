@@ -9,6 +9,7 @@ from msgspec import Struct, field, json
 
 from forge.core.formats import RowFile
 from forge.core.text import one_line
+from forge.results.text import combination_finder
 
 _MOST_ROWS = 1_000
 Outcome = Literal["failed", "missed", "pending", "ok"]
@@ -67,7 +68,7 @@ class _Chosen(Struct):
 
 
 class RowScan:
-    def __init__(self, rows: RowFile, combinations: int) -> None:
+    def __init__(self, rows: RowFile, matrices: list[dict[str, Any]]) -> None:
         self.outcomes: Counter[Outcome] = Counter()
         # By step and model: how many rows took each number of tokens. None is a number that was not given.
         self.input_tokens: defaultdict[tuple[str, str], Counter[int | None]] = defaultdict(Counter)
@@ -76,10 +77,11 @@ class RowScan:
         self._decode = json.Decoder(_Line).decode
         self._kinds: defaultdict[Outcome, defaultdict[Hashable, list[tuple[int, int]]]]
         self._kinds = defaultdict(lambda: defaultdict(list))
-        offset = 0
+        offset, combination_of = 0, combination_finder(matrices)
         with rows.path.open("rb") as lines:
-            for place, line in enumerate(lines):
-                self._add(self._decode(line).facts, offset, place % combinations)
+            for line in lines:
+                facts = self._decode(line).facts
+                self._add(facts, offset, combination_of(facts.matrix))
                 offset += len(line)
 
     def _add(self, facts: Facts, offset: int, combination: int) -> None:

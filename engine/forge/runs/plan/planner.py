@@ -4,6 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from copy import copy
 from functools import partial
 from hashlib import shake_128
 from typing import Any, cast
@@ -19,6 +20,8 @@ from forge.core.errors import CallError, ErrorCode
 from forge.core.settings import Price, Route
 from forge.core.steps import Names
 from forge.core.vectors import packed, size_of
+from forge.pipeline.names import ROW
+from forge.pipeline.reshaping import ROWS
 from forge.runs.job import Job
 from forge.runs.plan.replay import Replay, TokenCounter, Unknown
 from forge.runs.row import RowRun, WorkItem
@@ -97,7 +100,7 @@ class Planner:
         service = self.replay.scope.service
         self.targets = self.replay.targets
         self._batch = batch
-        self.steps: dict[str, StepPlan] = defaultdict(lambda: StepPlan(TokenCounter(service)))
+        self.steps: defaultdict[str, StepPlan] = defaultdict(lambda: StepPlan(TokenCounter(service)))
         self.cut_short: dict[str, int] = defaultdict(int)
         """How many rows could not be followed through each step."""
         self._planned: set[tuple[bytes, str]] = set()
@@ -111,11 +114,30 @@ class Planner:
         self._ended: set[str] = set()
         self._is_estimate = False
         self._has_just_guessed = False
+        self.earlier: list[Planner] = []
+        """As it stood at the end of each phase before this one."""
+        self.guessed_columns: set[str] = set()
+        """Those of this phase's input that may hold a made-up answer."""
+        self.skipped: list[str] = []
+        """The keys of that input that read one, and so drop no row."""
+        self._guessed_in_any_row: set[str] = set()
         self._assume_conditions()
+
+    def begin(self, phase: Job) -> list[str]:
+        self.earlier.append(copy(self))
+        reshaping, guessed = phase.input.reshaping, self.guessed_columns | self._guessed_in_any_row
+        if guessed:
+            guessed |= {ROW, ROWS, *reshaping.explode, *(reshaping.group_by or ())}
+        filters = {"where": reshaping.where, "unique": reshaping.unique}
+        self.skipped = [key for key, each in filters.items() if each and not guessed.isdisjoint(each.names)]
+        self.job, self.guessed_columns, self._guessed_in_any_row = phase, guessed, set()
+        self.steps, self.cut_short = defaultdict(self.steps.default_factory), defaultdict(int)
+        self._assume_conditions()
+        return self.skipped
 
     def _assume_conditions(self) -> None:
         def follows_a_guess(names: frozenset[str]) -> bool:
-            return not self._guessed_steps.isdisjoint(names)
+            return not (self._guessed_steps.isdisjoint(names) and self.guessed_columns.isdisjoint(names))
 
         def assumed_schema(schema: Callable[[Names], AnswerSchema], names: Names) -> Any:
             return AssumedValid(schema(names), lambda: self._has_just_guessed)
@@ -136,10 +158,11 @@ class Planner:
     async def run_row(self, item: WorkItem, run: RowRun) -> None:
         self._row, self._guessed_steps, self._guessed_lineages, self._ended = item.number, set(), {}, set()
         await run.run()
+        self._guessed_in_any_row |= self._guessed_steps
 
     async def run_step(self, node: Node, context: Context) -> Any:
         plan = self.steps[node.name]
-        if follows_a_guess := not self._guessed_steps.isdisjoint(node.needs):
+        if follows_a_guess := self._follows_a_guess(node.name):
             self._guessed_steps.add(node.name)
         try:
             return await node.run(context)
@@ -159,6 +182,10 @@ class Planner:
                     plan.stored_with_usage += 1
                     plan.stored_output_tokens += reply.usage.output_tokens
 
+    def _follows_a_guess(self, name: str) -> bool:
+        needs = self.job.pipeline.variants[0].steps[name].node.needs
+        return bool(self.guessed_columns) or not self._guessed_steps.isdisjoint(needs)
+
     def _cut_short(self, name: str) -> None:
         if name not in self._ended:
             self._ended.add(name)
@@ -170,10 +197,9 @@ class Planner:
     async def ask(self, request: Request, route: Route, how: AskOptions) -> Reply:
         name = how.lineage.step
         plan = self.steps[name]
-        needs = self.job.pipeline.variants[0].steps[name].node.needs
-        is_estimate = id(how.lineage) in self._guessed_lineages or not self._guessed_steps.isdisjoint(needs)
+        is_estimate = id(how.lineage) in self._guessed_lineages or self._follows_a_guess(name)
         if request.purpose == "embed":  # The texts of one step do not follow from one another.
-            is_estimate = not self._guessed_steps.isdisjoint(needs)
+            is_estimate = self._follows_a_guess(name)
         if plan.first_request is None and not is_estimate:
             plan.first_request = self._row, request
             with suppress(CallError):  # Reported if the reply is not stored.

@@ -1,11 +1,12 @@
 """Takes rows through the real steps, with the store as the only source of replies."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import ExitStack, closing, suppress
-from functools import cache
+from itertools import pairwise
 from typing import Any, Protocol
 
+from msgspec import json
 from msgspec.structs import replace
 
 from forge.call.cache import ReplyCache
@@ -15,11 +16,13 @@ from forge.call.scope import CallScope
 from forge.call.service import ModelService
 from forge.core.calls import AppRequest, AskOptions, Lineage, Work
 from forge.core.chat import Message, Reply, Request
-from forge.core.errors import CallError, ErrorCode
+from forge.core.errors import CallError, ErrorCode, UsageError
+from forge.core.formats import RowFile
 from forge.core.servers import ModelInfo, ServerInfo, Target
 from forge.core.settings import Endpoint, Price, Route
 from forge.core.stages import BatchDialect
 from forge.runs.job import Job
+from forge.runs.phases import Handover, PhaseOwners
 from forge.runs.row import RowRun, WorkItem
 from forge.runs.sessions import LocalControl
 from forge.steps.context import Context, Session
@@ -44,6 +47,9 @@ def unknown(message: str) -> Unknown:
 
 class Follower(Protocol):
     """Is handed each row, step and call of a replay, and carries them out."""
+
+    def begin(self, phase: Job) -> Collection[str]:
+        """A later phase is next. Gives the keys of its input that are to drop no row."""
 
     async def run_row(self, item: WorkItem, run: RowRun) -> None: ...
 
@@ -73,34 +79,58 @@ class Replay:
         self._runs_code = runs_code
         self._follower: Follower | None = None
         self._opened = ExitStack()
-        owners = cache(lambda: self._opened.enter_context(closing(job.owners())))
+        owners = self._owners = self._opened.enter_context(closing(PhaseOwners(job)))
         weights = self.scope.service.servers.weights if guess else None
         self.caller = StoredCaller(self, ReplyCache(store, RunKind(job.name()), weights, owners, on_use))
-        self.left_out: dict[str, str] = {}
-        """The kind of each step that is not run, because it is code that could do anything."""
-        for variant in job.pipeline.variants:
+        self.left_out: list[dict[str, str]] = [{} for _ in job.phases]
+        """For each phase: the kind of each step that is not run, as it is code that could do anything."""
+        self.dead_end: str | None = None
+        """Why a later phase had no rows to follow."""
+        variants = [
+            (each.binding.phase, variant) for each in job.phases for variant in each.pipeline.variants
+        ]
+        for phase, variant in variants:
             for name, step in variant.steps.items():
                 is_code = step.kind == "python" or (
                     step.kind not in ("value", "read") and not step.askers and not step.has_table
                 )
                 # With a revision, what a step stored is read and its work is not done.
                 if (step.apps or (is_code and not runs_code)) and step.revision is None:
-                    step.node.action, self.left_out[name] = _leave_out, step.kind
+                    step.node.action, self.left_out[phase][name] = _leave_out, step.kind
 
-    async def run(self, follower: Follower | None = None, only_row: int | None = None) -> None:
-        """One row at a time, and one item of it at a time."""
-        self._follower = follower
+    async def run(self, follower: Follower | None = None, only: tuple[int, int] | None = None) -> None:
+        """One row at a time, and one item of it at a time. `only` is the phase and row to follow."""
+        phases = self.job.phases[: only[0] + 1] if only else self.job.phases
         with self._opened, closing(Session(self, LocalControl(self.scope), {}, 0)) as session:
             async with self.scope.service:
-                for item in self._opened.enter_context(closing(self.job.items())):
-                    if only_row is not None and item.number > only_row:
-                        break
-                    if follower is None:
-                        await RowRun(item, session).run()
-                    elif only_row in (None, item.number):
-                        await follower.run_row(item, RowRun(item, session, follower.run_step))
-                    if item.place % _ROWS_BETWEEN_YIELDS == 0:
-                        await asyncio.sleep(0)
+                for job, following in pairwise(phases):
+                    self._follower, rows = None if only else follower, RowFile(job.scratch / "replayed.jsonl")
+                    with rows.path.open("wb") as lines:
+                        async for run in self._rows_of(job, session):
+                            lines.write(json.encode(run.output()) + b"\n")
+                    self._owners.phase += 1
+                    skipped = follower.begin(following) if follower else ()
+                    try:
+                        Handover(job, rows, following, skipped=skipped).run()
+                    except UsageError as error:
+                        self.dead_end = f"phase {following.binding.phase + 1}: {error}"
+                        return
+                self._follower = follower
+                async for _ in self._rows_of(phases[-1], session, only[1] if only else None):
+                    pass
+
+    async def _rows_of(self, job: Job, session: Session, only: int | None = None) -> AsyncIterator[RowRun]:
+        for item in self._opened.enter_context(closing(job.items())):
+            if only is not None and item.number > only and not job.binding.phase:
+                break
+            if (follower := self._follower) is None:
+                await (run := RowRun(item, session)).run()
+                yield run
+            elif only in (None, item.number):
+                await follower.run_row(item, run := RowRun(item, session, follower.run_step))
+                yield run
+            if item.place % _ROWS_BETWEEN_YIELDS == 0:
+                await asyncio.sleep(0)
 
     async def ask(self, request: Request, route: Route, how: AskOptions) -> Reply:
         return await (self._follower or self.caller).ask(request, route, how)

@@ -41,6 +41,9 @@ class Transcript:
         self._targets = self.replay.targets
         self._one_call_at_a_time = asyncio.Lock()
 
+    def begin(self, phase: Job) -> tuple[()]:
+        return ()
+
     async def run_row(self, item: WorkItem, run: RowRun) -> None:
         self._step_lines = {node.name: [] for node in item.graph.nodes}
         self._conversations = {node.name: [] for node in item.graph.nodes}
@@ -144,15 +147,20 @@ def info_lines(store: Store) -> Iterator[str]:
 async def replies_in_use(job: Job, store: Store, *, runs_code: bool) -> set[int]:
     used: set[int] = set()
     replay = Replay(job, store, runs_code=runs_code, on_use=lambda stored: used.add(stored.id))
-    steps = job.pipeline.variants[0].steps
-    hidden = set(replay.left_out)
-    for _ in steps:
-        hidden |= {name for name, step in steps.items() if not hidden.isdisjoint(step.node.needs)}
-    if unknown := [name for name in steps if name in hidden and steps[name].askers]:
-        message = f"cannot tell which replies {unknown[0]} uses without running {', '.join(replay.left_out)}"
-        calls_app = any(steps[name].apps for name in replay.left_out)
-        remedy = "Give each http step a revision" if calls_app else "Add --run-code"
-        raise UsageError(Problem(message, hint=f"{remedy}, or prune by age alone."))
+    for phase, left_out in zip(job.pipeline.phases, replay.left_out, strict=True):
+        steps, hidden = phase.variants[0].steps, set(left_out)
+        for _ in steps:
+            hidden |= {name for name, step in steps.items() if not hidden.isdisjoint(step.node.needs)}
+        unknown = [name for name in steps if name in hidden and steps[name].askers]
+        for later in phase.later if left_out else ():
+            unknown += [
+                name for name, step in later.variants[0].steps.items() if step.askers or step.revision
+            ]
+        if unknown:
+            message = f"cannot tell which replies {unknown[0]} uses without running {', '.join(left_out)}"
+            calls_app = any(steps[name].apps for name in left_out)
+            remedy = "Give each http step a revision" if calls_app else "Add --run-code"
+            raise UsageError(Problem(message, hint=f"{remedy}, or prune by age alone."))
     await replay.run()
     return used
 

@@ -13,11 +13,39 @@ from forge.runs.plan.planner import LIST_LENGTH, Planner, StepPlan
 _NOT_SETTINGS = ("messages", "optional", "shared_prefix")
 
 
-def plan_lines(planner: Planner) -> Iterator[str]:
+def plan_lines(last: Planner) -> Iterator[str]:
+    planners, count = [*last.earlier, last], len(last.replay.job.phases)
+    if last.replay.dead_end:
+        planners.pop()
+    for number, planner in enumerate(planners, 1):
+        if count > 1:
+            yield f"Phase {number} of {count}"
+        for key in planner.skipped:
+            yield f"`{key}` reads answers that are not stored yet, so it is taken to drop no row."
+        if any(each.cut_short for each in planner.earlier[: number - 1]):
+            yield "These are lower bounds: some rows of an earlier phase could not be followed."
+        yield from _phase_lines(planner)
+        yield from [""] * (count > 1)
+    if last.replay.dead_end:
+        yield f"The plan ends here, as the next phase could not be followed:\n{last.replay.dead_end}"
+    if count > 1:
+        yield from _figures(
+            [("all phases", [(each, name) for each in planners for name in _asking(each)])], last
+        )
+    yield from _run_caveats(planners)
+
+
+def _asking(planner: Planner) -> list[str]:
+    return [name for name, step in planner.job.pipeline.variants[0].steps.items() if step.askers]
+
+
+def _phase_lines(planner: Planner) -> Iterator[str]:
     job = planner.job
     plans = {name: planner.steps[name] for name in job.pipeline.step_names}
-    combinations = f" ({job.checked_input.count:,} for each of {len(job.graphs)} combinations)"
-    yield f"{counted(len(plans), 'step')}, {counted(job.size, 'row')}{combinations * (len(job.graphs) > 1)}"
+    rows = f"{'about ' * bool(planner.guessed_columns)}{counted(job.size, 'row')}"
+    if len(job.graphs) > 1 and not job.binding.phase:
+        rows += f" ({job.checked_input.count:,} for each of {len(job.graphs)} combinations)"
+    yield f"{counted(len(plans), 'step')}, {rows}"
     yield ""
     for name in plans:
         yield from _step(planner, name)
@@ -26,7 +54,9 @@ def plan_lines(planner: Planner) -> Iterator[str]:
             yield from ("", f"The request of {name} for row {plan.first_request[0]}")
             yield from request_lines(plan.first_request[1])
     yield ""
-    yield from _figures(planner, plans)
+    asking = [(planner, name) for name in _asking(planner)]
+    totals = {name: [(planner, name)] for _, name in asking}
+    yield from _figures([*totals.items(), ("total", asking)], None if planner.replay.job.later else planner)
     yield ""
     for name, plan in plans.items():
         for (code, is_estimate), failures in plan.failures.items():
@@ -60,14 +90,14 @@ def _chain(pools: Pools) -> str:
     )
 
 
-def _figures(planner: Planner, plans: dict[str, StepPlan]) -> Iterator[str]:
-    steps = planner.job.pipeline.variants[0].steps
-    asking = [name for name in plans if steps[name].askers]
+def _figures(totals: list[tuple[str, list[tuple[Planner, str]]]], budgeted: Planner | None) -> Iterator[str]:
+    """A line for each title and its steps. The last is held against the budget of `budgeted`."""
     rows = [["step", "calls needed", "stored", "tokens in", "tokens out", "cost"]]
-    for title, names in (*((name, [name]) for name in asking), ("total", asking)):
+    for title, steps in totals:
+        plans = [planner.steps[name] for planner, name in steps]
         calls = tokens_in = tokens_out = 0
         usd, has_unpriced = 0.0, False
-        for plan in (plans[name] for name in names):
+        for plan in plans:
             for (_, price), spending in plan.models.items():
                 usage = Usage(spending.input_tokens, spending.calls * plan.reply_tokens)
                 calls += spending.calls
@@ -75,10 +105,10 @@ def _figures(planner: Planner, plans: dict[str, StepPlan]) -> Iterator[str]:
                 tokens_out += usage.output_tokens
                 usd += price.of(usage) if price else 0
                 has_unpriced |= price is None
-        is_partial = any(name in planner.cut_short for name in names)
-        about = "about " * any(plans[name].estimated_calls for name in names)
+        is_partial = any(name in planner.cut_short or planner.replay.dead_end for planner, name in steps)
+        about = "about " * any(plan.estimated_calls for plan in plans)
         cost = "unknown" if has_unpriced and not usd else f"${usd:,.4f}{'+' * (has_unpriced or is_partial)}"
-        stored = sum(plans[name].stored for name in names)
+        stored = sum(plan.stored for plan in plans)
         rows.append(
             [
                 title,
@@ -90,7 +120,7 @@ def _figures(planner: Planner, plans: dict[str, StepPlan]) -> Iterator[str]:
             ]
         )
     yield from table(rows)
-    ceilings = planner.job.pipeline.ceilings
+    ceilings = budgeted and budgeted.job.pipeline.ceilings
     for name, figure in (("calls", calls), ("tokens", tokens_in + tokens_out), ("usd", usd)):
         if (ceiling := getattr(ceilings, name, None)) is not None and figure > ceiling:
             yield f"That is more than budget.{name}, {ceiling:,}, so the run may stop early."
@@ -104,8 +134,8 @@ def _caveats(planner: Planner, plans: dict[str, StepPlan]) -> Iterator[str]:
             yield f"{name}: {counted(plan.stored, 'result')} stored; a run would do the work for {missing}."
         elif steps[name].apps:
             yield f"{name}: it has no revision, so a run calls the app for every row. A plan calls no app."
-        elif name in planner.replay.left_out:
-            yield f"{name}: a {planner.replay.left_out[name]} step is run only with --run-code."
+        elif name in (left_out := planner.replay.left_out[planner.job.binding.phase]):
+            yield f"{name}: a {left_out[name]} step is run only with --run-code."
         elif name in planner.cut_short and steps[name].askers:
             rows = counted(planner.cut_short[name], "row")
             yield f"{name}: a lower bound. {rows} could not be followed to its end."
@@ -117,9 +147,13 @@ def _caveats(planner: Planner, plans: dict[str, StepPlan]) -> Iterator[str]:
             basis = "its max_tokens" if plan.max_tokens else "a guess, as it has no max_tokens"
             basis = "the mean of those stored" if plan.stored_with_usage else basis
             yield f"{name}: a reply is taken to be {counted(plan.reply_tokens, 'token')}, {basis}."
-    if any(plan.estimated_calls for plan in plans.values()):
+
+
+def _run_caveats(planners: list[Planner]) -> Iterator[str]:
+    planner, plans = planners[0], [plan for each in planners for plan in each.steps.values()]
+    if any(plan.estimated_calls for plan in plans):
         yield f"A `when` on such an answer is taken to hold, and a list in it to have {LIST_LENGTH} items."
-    models = {each for plan in plans.values() for each in plan.models}
+    models = {each for plan in plans for each in plan.models}
     if unpriced := sorted(model for model, price in models if price is None):
         yield f"The cost leaves out {', '.join(unpriced)}: no price is set."
     for endpoint, error in planner.targets.unreached.items():

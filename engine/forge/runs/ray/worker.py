@@ -37,7 +37,7 @@ from forge.store.scratch import scratch_folder
 
 _SECONDS_TO_USE_LAST_REPLIES = 0.2
 _WORKERS = 1024
-_FOR_THE_DRIVER = ("endpoints", "models", "stages", "input", "output")
+_FOR_THE_DRIVER = ("endpoints", "models", "stages", "input", "output", "then")
 
 
 class Item(Struct):

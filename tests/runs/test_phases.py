@@ -1,0 +1,251 @@
+"""`then` and `hide`, through the command and the Python API."""
+
+import json
+import sys
+from itertools import count
+from xml.etree import ElementTree
+
+import pytest
+
+import forge
+from forge.testing import Failure
+
+JOB = """
+input: [{team: a, text: one two}, {team: b, text: bad two}, {team: a, text: three}]
+max_failed_rows: 1
+steps:
+  words: {value: text.split(), hide: true}
+then:
+  - input: {explode: {word: words}, unique: word}
+    steps:
+      loud: {prompt: "{{ word }}"}
+    checks: {upper: {that: loud == word | upper, min_rate: 0.5}}
+    output: words.jsonl
+  - input: {group_by: team}
+    steps:
+      digest: {prompt: "{{ rows | map(attribute='loud') | join('+') }}"}
+"""
+
+
+def shout(call):
+    return Failure(400) if call.prompt == "bad" else call.prompt.upper()
+
+
+def counting():
+    numbers = count(1)
+    return lambda call: f"reply {next(numbers)}"
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_every_row_is_accounted_for_in_each_summary(run, fake_server, tmp_path, monkeypatch):
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(tmp_path / "step.md"))
+    files = [f"--{name}={tmp_path / name}" for name in ("summary", "junit", "report")]
+    result = run(JOB, fake_server(shout), *files)
+    assert result.exit_code == 0, result.stderr
+    assert [list(row.values())[:-1] for row in result.rows] == [["a", 3, "ONE+TWO+THREE"]]
+    assert list(lines(tmp_path / "words.jsonl")[0]) == ["team", "text", "word", "loud", "_forge"]
+    phases = json.loads((tmp_path / "summary").read_text())["phases"]
+    names = ("rows_in", "added", "dropped", "merged", "failed", "rows_out")
+    assert [[phase[name] for name in names] for phase in phases] == [
+        [3, 0, {}, 0, 0, 3],
+        [3, 2, {"unique": 1}, 0, 1, 3],
+        [3, 0, {}, 2, 0, 1],
+    ]
+    for text in (result.stderr, *((tmp_path / name).read_text() for name in ("step.md", "junit", "report"))):
+        assert "3 rows in, explode added 2, unique dropped 1; 3 ok, 1 failed" in text
+        assert "upper" in text
+    cases = ElementTree.parse(tmp_path / "junit").iter("testcase")
+    assert [case.get("classname")[-10:] for case in cases if case.get("name") == "upper"] == ["in phase 2"]
+
+
+@pytest.mark.parametrize(("old", "new", "code"), [("rows: 1", "rows: 0", 3), ("rate: 0.5", "rate: 1", 1)])
+def test_a_phase_that_does_not_pass_is_the_last(pipeline, fake_server, old, new, code):
+    server = fake_server(shout)
+    result = forge.run(pipeline(JOB.replace(old, new), server))
+    assert (result.exit_code, result.rows, len(server.calls)) == (code, [], 4)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("{{ word }}", "{{ wrod }}", "then[0].steps.loud.prompt: unknown name 'wrod'"),
+        ("unique: word", "unique: loud", "before its phase's steps run"),
+        ("{{ rows |", "{{ text |", "unknown name 'text'"),
+        ("loud: {", "text: {", "'text' is a column"),
+        ("{group_by: team}", "{path: rows.csv}", "then[1].input.path: unknown key"),
+        ("max_failed_rows: 1", "output: words.jsonl", "already a file of this run"),
+        (
+            "max_failed_rows: 1",
+            "budget: {tokens: 99}",
+            "then[1].steps.digest: the budget needs its max_tokens",
+        ),
+    ],
+)
+def test_later_phases_are_checked_before_any_call(run, fake_server, old, new, words):
+    server = fake_server(shout)
+    result = run(JOB.replace(old, new), server)
+    assert (result.exit_code, words in result.stderr, server.calls) == (2, True, []), result.stderr
+
+
+@pytest.mark.parametrize("option", ["--shard=1/2", "--baseline=old.jsonl", "--until-decided"])
+def test_options_that_need_one_phase_are_refused(run, fake_server, option):
+    result = run(JOB, server := fake_server(shout), option)
+    assert (result.exit_code, "then" in result.stderr, server.calls) == (2, True, [])
+
+
+@pytest.mark.parametrize("option", ["--limit=1", "--sample=1"])
+def test_a_part_of_the_input_writes_no_files(run, fake_server, tmp_path, option):
+    assert len(run(JOB, fake_server(shout), option).rows) == 1
+    assert not (tmp_path / "words.jsonl").exists()
+
+
+def test_combinations_are_reshaped_apart(run, tmp_path):
+    text = """
+    input: [{n: 1}, {n: 2}, {n: 3}]
+    matrix: {least: [3, 1]}
+    then:
+      - input: {where: n >= least}
+        checks: {odd: {that: n is odd, min_rate: 0}}
+        exports: {kept.jsonl: {}}
+      - input: {group_by: []}
+    """
+    result = run(text, None, f"--report={tmp_path / 'report.html'}")
+    assert [(row["_forge"]["matrix"]["least"], row["count"]) for row in result.rows] == [(3, 1), (1, 3)]
+    assert [(row["least"], row["n"]) for row in lines(tmp_path / "kept.jsonl")] == [
+        (3, 3),
+        (1, 1),
+        (1, 2),
+        (1, 3),
+    ]
+    assert "1 of 1" in result.stderr
+    assert "2 of 3" in result.stderr
+
+
+def test_rows_from_one_source_stay_linked_in_later_phases(run):
+    text = """
+    input: [{xs: [1, 2]}, {xs: [3]}]
+    then: [{input: {explode: {x: xs}}}, {input: {sort: -x}, checks: {some: x > 0}}]
+    """
+    assert [row["_forge"]["exploded_from"] for row in run(text).rows] == [2, 1, 1]
+
+
+def test_one_budget_covers_all_phases_and_the_run_resumes(run, fake_server):
+    server = fake_server(lambda call: call.prompt.upper())
+    assert run(JOB + "budget: {calls: 5}", server).exit_code == 4
+    assert [row["digest"] for row in run(JOB, server).rows] == ["ONE+TWO+THREE", "BAD"]
+    assert len(server.calls) == 6
+
+
+def test_two_phases_that_ask_the_same_keep_their_own_answers(run, fake_server):
+    def job(ids):
+        return f"""
+        input: {json.dumps([{"id": each} for each in ids])}
+        steps: {{a: {{prompt: Say, temperature: 1}}}}
+        then:
+          - steps: {{first: {{value: a}}}}
+          - input: {{keep: [first]}}
+            steps: {{a: {{prompt: Say, temperature: 1}}}}
+        """
+
+    server = fake_server(counting())
+    before = [(row["first"], row["a"]) for row in run(job([1, 2]), server).rows]
+    after = [(row["first"], row["a"]) for row in run(job([1, 2, 3]), server).rows]
+    assert after[:2] == before
+    assert len({answer for pair in after for answer in pair}) == len(server.calls) == 6
+
+
+def test_moving_a_step_to_another_phase_costs_nothing(run, fake_server):
+    head, a = "input: [{x: 1}, {x: 1}, {x: 2}]\n", "a: {prompt: '{{ x }}', temperature: 1}"
+    b = "b: {prompt: 'On {{ a | length }}', temperature: 1}"
+    together, apart = f"steps: {{{a}, {b}}}", f"steps: {{{a}}}\nthen: [{{steps: {{{b}}}}}]"
+    server = fake_server(counting())
+    layouts = (apart, together, f"then: [{{steps: {{{a}}}}}, {{steps: {{{b}}}}}]", apart)
+    answers = [[(row["a"], row["b"]) for row in run(head + each, server).rows] for each in layouts]
+    assert (answers, len(server.calls)) == ([answers[0]] * 4, 6)
+
+
+def test_a_kill_in_a_later_phase_resumes_with_the_same_rows(pipeline, fake_server, spawn_forge, run_forge):
+    def answer(call):
+        if call.prompt == "BAD" and process.poll() is None:
+            process.kill()
+            process.wait()
+        return call.prompt.upper()
+
+    server = fake_server(answer)
+    process = spawn_forge("run", path := pipeline(JOB, server, max_concurrent=1))
+    process.wait(60)
+    assert [row["digest"] for row in run_forge("run", path).rows] == ["ONE+TWO+THREE", "BAD"]
+    assert len(server.calls) <= 8
+
+
+def test_plan_show_and_prune_follow_every_phase(pipeline, fake_server, run_forge):
+    server = fake_server(lambda call: call.prompt.upper())
+    path = pipeline(JOB, server)
+
+    def total():
+        plan = run_forge("plan", path).stdout.splitlines()
+        return next(line for line in plan if line.startswith("all phases")).split()[2:4]
+
+    assert "3 steps in 3 phases" in run_forge("validate", path).stdout
+    assert total() == ["about", "6"]
+    run_forge("run", path)
+    assert total() == ["0", "6"]
+    assert "ONE+TWO+THREE" in run_forge("store", "show", path, "--phase=3").stdout
+    assert run_forge("store", "show", path, "--phase=3", "--row=3").exit_code == 2
+    assert "Dropped 0 of 6" in run_forge("store", "prune", path, "--unused").stdout
+
+
+def test_a_plan_does_not_drop_rows_for_answers_that_it_made_up(pipeline, fake_server, run_forge):
+    text = """
+    input: [{x: 1}, {x: 2}]
+    steps: {a: {prompt: '{{ x }}'}}
+    then: [{input: {where: a == 'yes'}, steps: {b: {prompt: 'On {{ x }}'}}}]
+    """
+    plan = run_forge("plan", pipeline(text, fake_server(shout))).stdout
+    assert "taken to drop no row" in plan
+    assert "about 4" in plan
+
+
+def test_batches_go_phase_by_phase(run, fake_server, timings):
+    server = fake_server(lambda call: call.prompt.upper(), kind="openai")
+    assert [row["digest"] for row in run(JOB, server, "--batch").rows] == ["ONE+TWO+THREE", "BAD"]
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 15), reason="Ray has no build for this Python")
+def test_ray_runs_every_phase(pipeline, fake_server, spawn_forge, tmp_path):
+    path = pipeline(JOB + "output: out.jsonl", fake_server(shout))
+    assert spawn_forge("run", path, "--ray=local").wait(120) == 0
+    assert [row["digest"] for row in lines(tmp_path / "out.jsonl")] == ["ONE+TWO+THREE"]
+
+
+def test_a_task_gives_the_one_row_of_its_last_phase(pipeline, fake_server, write, tmp_path):
+    write(
+        "tasks/shout.yaml",
+        """
+        then:
+          - {input: {explode: {word: text.split()}}, steps: {loud: {prompt: "{{ word }}"}}}
+          - {input: {group_by: {size: word | length}}, steps: {all: {value: "rows | join(attribute='loud')"}}}
+        """,
+    )
+    with forge.Client(pipeline("vars: {}", fake_server(shout)), tasks=tmp_path / "tasks") as client:
+        assert client.execute("shout", {"text": "one two"})["all"] == "ONETWO"
+        for text, words in (("one three", "several rows"), ("one bad", "loud: "), ("", "no row is left")):
+            with pytest.raises(forge.CallError, match=words):
+                client.execute("shout", {"text": text})
+
+
+def test_a_hidden_step_reaches_exports_through_shards(pipeline, run_forge, tmp_path):
+    path = pipeline("""
+    input: [{x: 1}, {x: 2}]
+    steps: {twice: {value: x * 2, hide: true}}
+    exports: {named.jsonl: {columns: {y: twice}}, all.jsonl: {}}
+    """)
+    shards = [tmp_path / f"shard{index}.jsonl" for index in (1, 2)]
+    for index, shard in enumerate(shards, 1):
+        run_forge("run", path, f"--shard={index}/2", "-o", shard)
+    assert [list(row) for row in run_forge("merge", path, *shards).rows] == [["x", "_forge"]] * 2
+    assert lines(tmp_path / "named.jsonl") == [{"y": 2}, {"y": 4}]
+    assert lines(tmp_path / "all.jsonl") == [{"x": 1}, {"x": 2}]
