@@ -237,6 +237,29 @@ def test_a_task_gives_the_one_row_of_its_last_phase(pipeline, fake_server, write
                 client.execute("shout", {"text": text})
 
 
+@pytest.mark.parametrize(
+    "phase",
+    [
+        "{input: {unique: {by: a if x > 1 else b, similar: 0.9}}}",
+        "{input: {explode: {c: '[b]'}}, steps: {close: {value: a | similarity(c)}}}",
+    ],
+)
+def test_a_later_phase_never_compares_vectors_of_two_models(run, fake_server, phase):
+    steps = "{a: {embed: '{{ x }}', model: one}, b: {embed: '{{ x }}', model: two}}"
+    server = fake_server(models=["one", "two"])
+    result = run(f"input: [{{x: 1}}]\nsteps: {steps}\nthen: [{phase}]", server)
+    assert (result.exit_code, "vectors of two models: one and two" in result.stderr) == (2, True)
+
+
+def test_a_field_that_an_earlier_schema_lacks_is_refused(run, fake_server):
+    text = """
+    steps: {qa: {prompt: Ask, schema: {type: object, properties: {question: {type: string}}}}}
+    then: [{input: {unique: qa.qestion}}]
+    """
+    result = run(text, fake_server())
+    assert (result.exit_code, "has no field 'qestion'" in result.stderr) == (2, True)
+
+
 def test_a_hidden_step_reaches_exports_through_shards(pipeline, run_forge, tmp_path):
     path = pipeline("""
     input: [{x: 1}, {x: 2}]

@@ -1,6 +1,6 @@
 """Follows the columns from phase to phase, so that names in every phase are checked before any call."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from msgspec import Struct
 
@@ -9,7 +9,9 @@ from forge.pipeline.model import Pipeline
 from forge.pipeline.names import ROW, Binder, Binding, columns_for, unknown_fields
 from forge.pipeline.reshaping import COUNT, ROWS
 from forge.pipeline.scope import Use
+from forge.pipeline.similarities import ONE_MODEL, Sources, described, models_in, vector_sources
 from forge.steps.answers import AnswerSchema
+from forge.templating.compiler import Expression
 
 
 class Column(Struct, frozen=True):
@@ -28,10 +30,13 @@ def bind_phases(first: Pipeline, input_columns: Iterable[str] | None) -> list[Bi
         columns[ROWS] = Column(is_hidden=True)
     bindings: list[Binding] = []
     earlier_steps: list[str] = []
+    vectors: list[Sources] = [{} for _ in first.variants]
     for index, phase in enumerate(first.phases):
         if index and columns is not None:
             columns = _reshaped(phase, columns) if phase.config.document.is_sound("input") else None
-        binding = Binder(phase, columns).bind()
+        vectors = [_reshaped_vectors(phase, each, columns or ()) for each in vectors]
+        binding = Binder(phase, columns, vectors).bind()
+        vectors = [vector_sources(each.steps, own) for each, own in zip(phase.variants, vectors, strict=True)]
         binding.phase = index
         binding.repeats = {name: times for name in phase.step_names if (times := earlier_steps.count(name))}
         earlier_steps += phase.step_names
@@ -80,6 +85,24 @@ def _reshaped(phase: Pipeline, columns: Columns) -> Columns | None:
         kept = [found(name, "keep") for name in reshaping.keep]
         columns = {name: columns.get(name, Column()) for name in kept}
     return columns if document.is_sound("input", "keep") else None
+
+
+def _reshaped_vectors(phase: Pipeline, sources: Sources, columns: Collection[str]) -> Sources:
+    """`columns` are those that are left. Refuses to seek near-duplicates among two models' vectors."""
+    reshaping = phase.input.reshaping
+
+    def with_made(made: Mapping[str, Expression | None]) -> Sources:
+        return {**sources, **{name: models_in(each.names, sources) for name, each in made.items() if each}}
+
+    sources = with_made(reshaping.explode)
+    if (
+        reshaping.similar
+        and reshaping.unique
+        and len(models := models_in(reshaping.unique.names, sources)) > 1
+    ):
+        message = f"it would compare vectors of two models: {described(models)}"
+        phase.config.document.report(("input", "unique"), message, ONE_MODEL)
+    return {name: each for name, each in with_made(reshaping.group_by or {}).items() if name in columns}
 
 
 def _check_names(phase: Pipeline, uses: list[Use], columns: Columns) -> None:

@@ -1,7 +1,8 @@
 """Gives each name in each template its one meaning, now that the input's columns are known."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import zip_longest
 
 from msgspec import Struct
 
@@ -9,7 +10,7 @@ from forge.core.errors import Problem, suggest
 from forge.pipeline.document import dotted
 from forge.pipeline.model import Pipeline
 from forge.pipeline.scope import Use
-from forge.pipeline.similarities import check_similarities
+from forge.pipeline.similarities import Sources, check_similarities
 from forge.pipeline.steps import CompiledStep
 from forge.steps.answers import AnswerSchema
 from forge.steps.asker import ModelAsker
@@ -56,7 +57,11 @@ def unknown_fields(use: Use, step: str, schema: AnswerSchema | None) -> Iterator
 class Binder:
     """Problems go to the pipeline's document. `columns` is None if the input could not be read."""
 
-    def __init__(self, pipeline: Pipeline, columns: Collection[str] | None) -> None:
+    def __init__(
+        self, pipeline: Pipeline, columns: Collection[str] | None, vectors: Sequence[Sources] = ()
+    ) -> None:
+        """`vectors` has, for each combination, the columns that an earlier phase embedded."""
+        self._vectors = vectors
         self._pipeline = pipeline
         self._document = pipeline.config.document
         self._columns = columns
@@ -70,7 +75,7 @@ class Binder:
                 what = "a column of the input" if name in (self._columns or ()) else "already a name"
                 self._document.report(("steps", name), f"'{name}' is {what}", "Rename the step.")
         reads: dict[str, set[str]] = {name: set() for name in self._steps}
-        for variant in self._pipeline.variants:
+        for variant, vectors in zip_longest(self._pipeline.variants, self._vectors):
             for name, step in variant.steps.items():
                 earlier = self._steps[: self._steps.index(name)]
                 step.node.needs = frozenset(self._bind_all(step.uses, earlier, variant.steps))
@@ -78,7 +83,7 @@ class Binder:
                     is_data = used in self._binding.columns or used == ROW
                     reads[name] |= {used} if is_data else reads.get(used, set())
             self._bind_all(self._pipeline.late_uses, self._steps, variant.steps)
-            check_similarities(variant.steps, self._pipeline.late_uses, self._document)
+            check_similarities(variant.steps, self._pipeline.late_uses, self._document, vectors)
         self._binding.reads = {name: tuple(sorted(names)) for name, names in reads.items()}
         return self._binding
 
