@@ -35,7 +35,7 @@ async def run_all[T](jobs: Iterator[T], work: Callable[[T], Awaitable[None]], li
         for job in jobs:
             if not is_adding and limit.spare_workers > 0 and not limit.is_full:
                 is_adding = True
-                group.create_task(extra_worker())
+                group.create_task(extra_worker())  # noqa: F821
             await work(job)
             if is_extra and limit.is_full:
                 return
@@ -54,3 +54,5 @@ async def run_all[T](jobs: Iterator[T], work: Callable[[T], Awaitable[None]], li
             await worker(False)
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
+    finally:
+        del extra_worker  # It and `worker` refer to each other, which would keep all that `work` holds.
