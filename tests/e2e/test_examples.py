@@ -99,24 +99,23 @@ def test_only_the_good_pairs_become_training_data(example, fake_server):
 def test_documents_longer_than_the_window_become_one_summary(example, fake_server, write):
     write("data/documents/long.txt", " ".join(f"Fact {number} is worth a note." for number in range(150)))
     server = fake_server(lambda call: f"<{call.number}>", kind="llama-server", window=600)
-    assert example("summarise-each", server).exit_code == 0
+    assert example("summarise", server).exit_code == 0
     documents = lines("out/summaries.jsonl")
     assert len(documents) == 3
     for document in documents:
-        assert len(document["notes"]) > 1
-        for sentence in re.split(r"(?<=\.)\s+", document["text"].strip()):
+        for sentence in re.split(r"(?<=\.)\s+", Path(document["path"]).read_text().strip()):
             assert any(sentence in call.prompt for call in server.calls)
-    result = example("summarise-all", server)
-    assert (result.exit_code, result.rows[0]["overview"]) == (0, f"<{len(server.calls)}>")
-    assert all(f"{each['path']}: {each['summary']}" in server.calls[-1].prompt for each in documents)
+    assert lines("out/overview.jsonl")[0]["overview"] == f"<{len(server.calls)}>"
+    assert all(each["summary"] in server.calls[-1].prompt for each in documents)
 
 
 def test_no_summary_of_all_is_made_while_a_document_is_missing(example, fake_server):
-    server = fake_server(lambda call: Failure(400) if "Deer" in call.prompt else "Noted.")
-    assert example("summarise-each", server).exit_code == 3
-    result = example("summarise-all", server)
-    assert result.exit_code == 1
-    assert (result.rows[0]["left_out"], result.rows[0]["overview"]) == (["data/documents/orchard.txt"], None)
+    server = fake_server(
+        lambda call: Failure(400) if "Deer" in call.prompt else "Noted.", kind="llama-server"
+    )
+    assert example("summarise", server).exit_code == 3
+    assert not any("covers each" in call.prompt for call in server.calls)
+    assert not Path("out/overview.jsonl").exists()
 
 
 def test_a_rag_evaluation_scores_the_search_and_the_answers(example, fake_server):
