@@ -205,3 +205,13 @@ def test_pruning_keeps_the_vectors_of_the_corpus(run, run_forge, fake_server, co
     assert run_forge("store", "prune", "pipeline.yaml", "--unused").exit_code == 0
     server.calls.clear()
     assert (run(text, server).rows, server.calls) == (first.rows, [])
+
+
+def test_a_later_phase_searches_a_reshaped_corpus(run, fake_server, corpus, write):
+    write("scored.jsonl", [{"id": id, "text": "tea", "score": id} for id in range(4)])
+    source = {"path": "scored.jsonl", "where": "score > least", "keep": ["id", "text"]}
+    found = {"uses": "retrieve", "with": {"query": "{{ word }}", "from": source}}
+    later = [{"input": {"keep": ["word"]}, "steps": {"found": found}}]
+    text = f"matrix: {{least: [0, 2]}}\nsteps: {{word: {{value: \"'tea'\"}}}}\nthen: {json.dumps(later)}"
+    assert ids(run(text, server := fake_server())) == [[1, 2, 3], [3]]
+    assert run(text, server, "-o", "scored.jsonl").exit_code == 2
