@@ -8,7 +8,7 @@ import time
 from contextlib import closing
 
 import numpy as np
-from bench import empty_folder, measure
+from bench import empty_folder, time_process
 from table import markdown, verdict
 
 from forge.runs.near_duplicates import NearDuplicates
@@ -35,7 +35,7 @@ def reshaping_lines(most: int) -> list[list[str]]:
             for key, keys in KEYS.items():
                 step = "rows | length" if key == "group_by" else "id"
                 (folder / "job.yaml").write_text(PIPELINE % (keys, step))
-                runs[key, rows] = measure([sys.executable, "-m", "forge", "run", "job.yaml"], folder)
+                runs[key, rows] = time_process([sys.executable, "-m", "forge", "run", "job.yaml"], folder, {})
     lines = []
     for key in KEYS:
         small, large = runs[key, most // 10], runs[key, most]

@@ -1,7 +1,6 @@
 """`then` and `hide`, through the command and the Python API."""
 
 import json
-import sys
 from itertools import count
 from xml.etree import ElementTree
 
@@ -209,12 +208,13 @@ def test_a_plan_does_not_drop_rows_for_answers_that_it_made_up(pipeline, fake_se
     assert "about 4" in plan
 
 
-def test_batches_go_phase_by_phase(run, fake_server, timings):
+def test_batches_go_phase_by_phase(run, fake_server):
     server = fake_server(lambda call: call.prompt.upper(), kind="openai")
     assert [row["digest"] for row in run(JOB, server, "--batch").rows] == ["ONE+TWO+THREE", "BAD"]
+    assert [len(batch.requests) for batch in server.batches] == [4, 2]
 
 
-@pytest.mark.skipif(sys.version_info >= (3, 15), reason="Ray has no build for this Python")
+@pytest.mark.ray
 def test_ray_runs_every_phase(pipeline, fake_server, spawn_forge, tmp_path):
     path = pipeline(JOB + "output: out.jsonl", fake_server(shout))
     assert spawn_forge("run", path, "--ray=local").wait(120) == 0
