@@ -236,3 +236,17 @@ def test_pass_at_k_counts_a_try_with_no_number_as_wrong(example, fake_server, wr
     assert example("pass-at-k", server, "-i", "set.jsonl", "-o", "rows.jsonl").exit_code == 0
     assert lines("rows.jsonl")[0]["_forge"]["scores"] == {"pass@1": 0.25, "pass@4": 1}
     assert example("pass-at-k", server).exit_code == 0
+
+
+def test_pdfs_become_a_split_with_no_question_twice(example, fake_server):
+    def reply(call):
+        return "So it is." if "Answer from" in call.prompt else f"{call.prompt[:25]}?"
+
+    server = fake_server(reply, models=["fake", "vectors"])
+    result = example("pdfs/split", server, "--var=writer=fake", "--var=embedder=vectors")
+    assert result.exit_code == 0, result.stderr
+    train, test = (lines(f"out/pdfs-{part}.jsonl") for part in ("train", "test"))
+    questions = [row["messages"][0]["content"] for row in train + test]
+    assert len(train) > len(test) > 0
+    assert len(set(questions)) == len(questions) == len(lines("out/pdfs.jsonl"))
+    assert "unique dropped" in result.stderr

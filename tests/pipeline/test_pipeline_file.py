@@ -1,6 +1,8 @@
 """The pipeline file is checked whole, before any call, with errors that say where and what to do."""
 
 import json
+from functools import reduce
+from operator import getitem
 
 import jsonschema
 import pytest
@@ -229,7 +231,7 @@ def test_each_published_schema_is_valid_and_describes_every_key(name):
     def undescribed(node):
         if isinstance(node, dict):
             for key, value in node.get("properties", {}).items():
-                target = schema["$defs"][value["$ref"].split("/")[-1]] if "$ref" in value else value
+                target = reduce(getitem, value["$ref"].split("/")[1:], schema) if "$ref" in value else value
                 if not target.get("description"):
                     yield key
             for value in node.values():
