@@ -1,8 +1,12 @@
 """What the instant server says, in each dialect: one body when blocking, a list of frames when streamed."""
 
+import base64
 import json
+import math
+import struct
 from typing import Any
 
+DIMENSIONS = 384
 MODEL = "stub"
 INPUT_TOKENS = 40
 Reply = tuple[dict[str, Any], list[str]]
@@ -53,3 +57,11 @@ def ollama(pieces: list[str]) -> Reply:
     end = {"done": True, "done_reason": "stop", "prompt_eval_count": INPUT_TOKENS, "eval_count": len(pieces)}
     lines = [*map(part, pieces), part("") | end]
     return part("".join(pieces)) | end, [json.dumps(line) + "\n" for line in lines]
+
+
+def embeddings(count: int) -> object:
+    numbers = [math.sin(place) / 14 for place in range(DIMENSIONS)]
+    vector = base64.b64encode(struct.pack(f"<{DIMENSIONS}f", *numbers)).decode()
+    data = [{"object": "embedding", "index": index, "embedding": vector} for index in range(count)]
+    usage = {"prompt_tokens": 16 * count, "total_tokens": 16 * count}
+    return {"object": "list", "model": MODEL, "data": data, "usage": usage}

@@ -1,6 +1,6 @@
 """A model server that answers at once, so that a benchmark times the client alone.
 
-It prints its loopback port, and counts chat requests at GET /stats. Every response is made at start-up, and
+It prints its loopback port, and counts chat requests at GET /stats. Every response is made once, and
 HTTP is read by hand, because a web framework would cost more per request than the clients being timed.
 """
 
@@ -10,6 +10,7 @@ import json
 import re
 import time
 from collections import deque
+from functools import cache
 
 import replies
 import uvloop
@@ -28,6 +29,11 @@ def chunked_response(frames: list[str], media_type: str) -> bytes:
     chunks = "".join(f"{len(frame):x}\r\n{frame}\r\n" for frame in [*frames, ""])
     head = f"HTTP/1.1 200 OK\r\ncontent-type: {media_type}\r\ntransfer-encoding: chunked"
     return f"{head}\r\n\r\n{chunks}".encode()
+
+
+@cache
+def embeddings_response(count: int) -> bytes:
+    return json_response(replies.embeddings(count))
 
 
 class Routes:
@@ -49,6 +55,8 @@ class Routes:
             self._pages |= {b"/api/tags": listing, b"/api/ps": listing, b"/api/show": {}}
 
     def chat(self, path: bytes, body: bytes) -> bytes | None:
+        if path == b"/v1/embeddings":
+            return embeddings_response(len(json.loads(body)["input"]))
         if path not in self._chats:
             return None
         self.served += 1

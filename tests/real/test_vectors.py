@@ -20,7 +20,9 @@ steps:
 """
 # From a forward pass in NumPy over the repository's 32-bit weights.
 SCORES = {
-    "Berlin had a population of 3,520,031 registered inhabitants in an area of 891.82 square kilometers.": 8.607,
+    "Berlin had a population of 3,520,031 registered inhabitants in an area of 891.82 square kilometers.": (
+        8.607
+    ),
     "Berlin is well known for its museums.": -4.320,
     "Many people live in Paris.": -5.983,
 }
@@ -34,7 +36,9 @@ def gguf():
 def check_cosines(run, endpoint):
     rows = json.dumps([{"text": text} for text in TEXTS])
     result = run(f"endpoints: {json.dumps({'main': endpoint})}\ninput: {rows}{STEPS}")
-    assert [row["cosine"] for row in result.rows[:2]] == pytest.approx([0.666, 0.105], abs=0.005), result.stderr
+    assert [row["cosine"] for row in result.rows[:2]] == pytest.approx([0.666, 0.105], abs=0.005), (
+        result.stderr
+    )
     assert result.rows[2]["_forge"]["error"]["code"] == "OVERFLOW"
     assert "Could not load" not in result.stderr
 

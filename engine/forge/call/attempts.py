@@ -128,6 +128,8 @@ class AttemptLoop:
                 await self._stages.preflight.check(request, target)
             if target.settings.transcript_guard and request.purpose is None:
                 request = guarded(request)
+            if request.purpose == "rerank" and target.endpoint.runtime is not None:
+                request = servers.embedded(target.endpoint.runtime).as_its_model_needs(request)
             if slot.shared_prefix:
                 request = replace(request, shared_prefix=slot.shared_prefix)
             sent = self._stages.build(request, target)

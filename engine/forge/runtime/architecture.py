@@ -1,6 +1,7 @@
 """A model's `config.json`, and what it becomes in a GGUF. What cannot be carried over raises ValueError."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import gguf
@@ -121,8 +122,12 @@ class Architecture(Struct, frozen=True):
     def is_unused(self, name: str) -> bool:
         return name.endswith("rotary_emb.inv_freq")
 
-    def arranged(self, name: str, values: NDArray[Any]) -> NDArray[Any]:
+    def arranged_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape
+
+    def arranged(self, name: str, read: Callable[[str], NDArray[Any]]) -> NDArray[Any]:
         """transformers rotates row i of a head with row i + half; llama.cpp rotates neighbours."""
+        values = read(name)
         if not name.endswith(("q_proj.weight", "k_proj.weight")):
             return values
         halves = values.reshape(-1, 2, self.head_dim // 2, values.shape[1])

@@ -15,7 +15,15 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from forge.runtime.architecture import Architecture, read_architecture
-from forge.runtime.encoder import MODULES_FILE, POOLING_FILE, Encoder, WordPieces, is_encoder, read_encoder
+from forge.runtime.encoder import (
+    MODULES_FILE,
+    POOLING_FILE,
+    Encoder,
+    WordPieces,
+    is_encoder,
+    is_reranker,
+    read_encoder,
+)
 from forge.runtime.faults import unusable
 from forge.runtime.vocabulary import Vocabulary
 
@@ -93,7 +101,7 @@ class Conversion:
         if not tokenizer:
             raise ValueError("it has no tokenizer.json")
         if is_encoder(config):
-            return WordPieces(tokenizer, self._architecture.vocab_size)
+            return WordPieces(tokenizer, self._architecture.vocab_size, reranks=is_reranker(config))
         settings = self._json("special_tokens_map.json") | self._json("tokenizer_config.json")
         if (template := self._folder / _TEMPLATE).exists():
             settings["chat_template"] = template.read_text(encoding="utf-8")
@@ -105,7 +113,8 @@ class Conversion:
         shapes = self._architecture.tensor_shapes()
         homes = self._locate_tensors(shapes)
         names = self._architecture.gguf_names()
-        for name, shape in shapes.items():
+        for name in shapes:
+            shape = self._architecture.arranged_shape(name, shapes[name])
             stored = _stored_type(name, shape)
             part = (shape[0] // len(names[name]), *shape[1:])
             for renamed in names[name]:
@@ -116,8 +125,11 @@ class Conversion:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for name, shape in shapes.items():
-            for rows in np.split(self._tensor(homes[name], name, shape), len(names[name])):
+        for name in shapes:
+            values = self._architecture.arranged(
+                name, lambda each: self._tensor(homes[each], each, shapes[each])
+            )
+            for rows in np.split(_narrowed(name, values), len(names[name])):
                 writer.write_tensor_data(rows)
         if divisors is not None:
             writer.write_tensor_data(divisors)
@@ -137,15 +149,18 @@ class Conversion:
 
     def _tensor(self, file: Path, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
         with safe_open(file, "numpy") as shard:
-            values = shard.get_tensor(name)
+            values: NDArray[Any] = shard.get_tensor(name)
         if values.dtype not in _FLOAT_TYPES or values.shape != shape:
             raise ValueError(f"{name} is {values.dtype} {values.shape}, where floats {shape} belong")
-        values = self._architecture.arranged(name, values)
-        with np.errstate(over="ignore"):
-            stored: NDArray[Any] = values.astype(_stored_type(name, shape))
-        if not np.isfinite(stored).all():
-            raise ValueError(f"{name} has values that do not fit 16-bit floats")
-        return stored
+        return values
+
+
+def _narrowed(name: str, values: NDArray[Any]) -> NDArray[Any]:
+    with np.errstate(over="ignore"):
+        stored: NDArray[Any] = values.astype(_stored_type(name, values.shape))
+    if not np.isfinite(stored).all():
+        raise ValueError(f"{name} has values that do not fit 16-bit floats")
+    return stored
 
 
 def _stored_type(name: str, shape: tuple[int, ...]) -> np.dtype[Any]:

@@ -1,17 +1,23 @@
 """A BERT model that embeds or reranks, for a GGUF. What cannot be carried over raises ValueError."""
 
+from collections.abc import Callable
 from typing import Any
 
 import gguf
 import msgspec
+import numpy as np
 from gguf import PoolingType, TokenType
 from msgspec import Struct
 from numpy.typing import NDArray
+
+from forge.runtime.segments import HEADER_KEY, SEPARATOR, respelt
 
 _EMBEDDER = "BertModel"
 _RERANKER = "BertForSequenceClassification"
 MODULES_FILE = "modules.json"
 POOLING_FILE = "1_Pooling/config.json"
+_WORDS, _TYPES = (f"bert.embeddings.{name}_embeddings.weight" for name in ("word", "token_type"))
+"""A reranker's. forge.runtime.segments says why they are changed."""
 _REQUIRED_VALUES = {"hidden_act": "gelu", "position_embedding_type": "absolute", "auto_map": None}
 _POOLINGS = {"mean_tokens": PoolingType.MEAN, "mean": PoolingType.MEAN}
 _POOLINGS |= {"cls_token": PoolingType.CLS, "cls": PoolingType.CLS}
@@ -55,8 +61,15 @@ class Encoder(Struct, frozen=True):
     def is_unused(self, name: str) -> bool:
         return name.endswith("position_ids") or name.startswith("pooler.")
 
-    def arranged(self, name: str, values: NDArray[Any]) -> NDArray[Any]:
-        return values
+    def arranged_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (2 * shape[0], *shape[1:]) if name == _WORDS else shape
+
+    def arranged(self, name: str, read: Callable[[str], NDArray[Any]]) -> NDArray[Any]:
+        if name == _WORDS:
+            words, types = (read(each).astype(np.float32) for each in (_WORDS, _TYPES))
+            return np.concatenate([words, words + (types[1] - types[0])])
+        # With equal rows, a llama.cpp that learns of token types will give the same scores.
+        return read(name)[[0] * self.type_vocab_size] if name == _TYPES else read(name)
 
     def frequency_divisors(self) -> None:
         return None
@@ -97,6 +110,10 @@ class Encoder(Struct, frozen=True):
         return tensors
 
 
+def is_reranker(config: dict[str, Any]) -> bool:
+    return config.get("architectures") == [_RERANKER]
+
+
 def is_encoder(config: dict[str, Any]) -> bool:
     return config.get("architectures") in ([_EMBEDDER], [_RERANKER])
 
@@ -110,6 +127,8 @@ def read_encoder(config: dict[str, Any], modules: list[dict[str, Any]], pooling:
         return msgspec.convert(config | {"pooling": _read_pooling(modules, pooling)}, Encoder)
     if len(config.get("id2label", ())) != 1:
         raise ValueError("it is a classifier with several labels, where a reranker gives one score")
+    if config.get("type_vocab_size", 2) < 2:
+        raise ValueError("it has no token type for documents")
     return msgspec.convert(config | {"pooling": PoolingType.RANK}, Encoder)
 
 
@@ -130,7 +149,8 @@ def _read_pooling(modules: list[dict[str, Any]], pooling: dict[str, Any]) -> Poo
 class WordPieces:
     """The tokenizer of an uncased BERT, which is the one that every llama.cpp has."""
 
-    def __init__(self, tokenizer: dict[str, Any], size: int) -> None:
+    def __init__(self, tokenizer: dict[str, Any], size: int, *, reranks: bool) -> None:
+        self._reranks = reranks
         model, normalizer = tokenizer["model"], tokenizer.get("normalizer") or {}
         if (
             (model.get("type"), model.get("continuing_subword_prefix")) != ("WordPiece", "##")
@@ -143,11 +163,14 @@ class WordPieces:
         if max(ids.values()) >= size:
             raise ValueError(f"its tokenizer has more tokens than the model's {size}")
         self._tokens = [(f"[PAD{number}]", TokenType.UNUSED) for number in range(size)]
+        copies = [(f"[PAD{size + number}]", TokenType.UNUSED) for number in range(size)]
         for text, number in ids.items():
             # llama.cpp marks the pieces that start a word, where BERT marks those that do not.
-            piece = text[2:] if text.startswith("##") else f"▁{text}"
+            start, letters = ("", text[2:]) if text.startswith("##") else ("▁", text)
+            piece, copies[number] = start + letters, (start + respelt(letters), TokenType.NORMAL)
             self._tokens[number] = (text, TokenType.CONTROL) if number in added else (piece, TokenType.NORMAL)
-        names = {"bos": "[CLS]", "eos": "[SEP]", "sep": "[SEP]", "unk": "[UNK]", "pad": "[PAD]"}
+        self._tokens += copies if reranks else []
+        names = {"bos": "[CLS]", "eos": SEPARATOR, "sep": SEPARATOR, "unk": "[UNK]", "pad": "[PAD]"}
         self._special_ids = {kind: ids[text] for kind, text in names.items()}
 
     def add_to(self, writer: gguf.GGUFWriter) -> None:
@@ -157,7 +180,9 @@ class WordPieces:
         writer.add_token_types([kind for _, kind in self._tokens])
         for kind, number in self._special_ids.items():
             getattr(writer, f"add_{kind}_token_id")(number)
-        # With these, llama.cpp writes a pair as BERT does: [CLS] query [SEP] document [SEP].
+        # llama.cpp then writes a pair as [CLS] query [SEP] document. The document brings its own [SEP].
         writer.add_add_bos_token(True)
-        writer.add_add_eos_token(True)
-        writer.add_add_sep_token(False)
+        writer.add_add_eos_token(not self._reranks)
+        writer.add_add_sep_token(True)
+        if self._reranks:
+            writer.add_bool(HEADER_KEY, True)

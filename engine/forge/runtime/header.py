@@ -7,6 +7,7 @@ from typing import BinaryIO
 
 from forge.core.chat import Purpose
 from forge.runtime.faults import unusable
+from forge.runtime.segments import HEADER_KEY
 
 _STRING, _ARRAY = 8, 9
 _NUMBER_FORMATS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -25,6 +26,10 @@ def layer_count(path: Path) -> int | None:
 def purpose_of(path: Path) -> Purpose | None:
     """None for a model that writes. One that embeds or reranks says how it pools its tokens."""
     return _PURPOSE_OF_POOLING.get(_model_number(path, b"pooling_type") or 0)
+
+
+def has_document_tokens(path: Path) -> bool:
+    return bool(_model_number(path, HEADER_KEY.partition(".")[2].encode()))
 
 
 def _model_number(path: Path, name: bytes) -> int | None:

@@ -12,13 +12,16 @@ from typing import Literal
 from msgspec import Struct
 
 from forge.core import limits
+from forge.core.chat import Request
 from forge.core.errors import CallError
 from forge.core.settings import RuntimeSpec
 from forge.runtime.child import POLL_SECONDS, Child
 from forge.runtime.faults import unavailable, unusable
+from forge.runtime.header import has_document_tokens
 from forge.runtime.launch import HOST, plan_launch, server_environment
 from forge.runtime.library import LocalModel, find_model
 from forge.runtime.pull import ensure_model
+from forge.runtime.segments import with_documents_respelt
 
 Status = Literal["stopped", "starting", "loading", "ready", "degraded", "stopping", "error"]
 log = logging.getLogger("forge")
@@ -48,6 +51,7 @@ class EmbeddedServer:
         self._running: _Running | None = None
         self._starting: asyncio.Task[Address | CallError] | None = None
         self._retry_at = 0.0
+        self._respells: bool | None = None
         self._phase: Status = "stopped"
         self.last_error: str | None = None
         self.crashes = 0
@@ -72,6 +76,13 @@ class EmbeddedServer:
             return model.fingerprint() if model else None
         except OSError:
             return None
+
+    def as_its_model_needs(self, request: Request) -> Request:
+        """For a request to rerank, once the server has started."""
+        if self._respells is None:
+            model = self._files or find_model(self._spec.model)
+            self._respells = model is not None and has_document_tokens(model.path)
+        return with_documents_respelt(request) if self._respells else request
 
     async def start(self) -> Address:
         """The address of the running server. Callers share one download, one start and one failure."""
