@@ -13,7 +13,7 @@ import openpyxl
 import pytest
 
 import forge
-from forge.testing import Answer, Failure, ToolCall
+from forge.testing import Answer, Failure, ToolCall, fake_vector
 
 EXAMPLES = Path(__file__).parents[2] / "pipelines"
 
@@ -38,7 +38,8 @@ def lines(path):
 @pytest.mark.parametrize("file", sorted(EXAMPLES.glob("*.yaml")), ids=lambda file: file.stem)
 def test_an_example_needs_no_server_unless_it_reads_images(file):
     pipeline = forge.load_yaml(file.read_text(), file.name)
-    [endpoint] = pipeline["endpoints"].values()
+    endpoint, *others = pipeline["endpoints"].values()
+    assert all("runtime" in each for each in others)
     reads_images = any("images" in step for step in pipeline["steps"].values())
     assert reads_images or endpoint == {"runtime": {"model": "hf:ibm-granite/granite-4.0-350m"}}
 
@@ -132,6 +133,16 @@ def test_a_rag_evaluation_scores_the_search_and_the_answers(example, fake_server
         assert len(row["found"]) == 5
         context = "\n".join(hit["text"] for hit in row["found"])
         assert sum(context in call.prompt for call in server.calls) == 2
+
+
+def test_themes_come_from_messages_without_their_near_duplicates(example, fake_server):
+    def vectors(call):
+        return [fake_vector("late" if "not arrived" in text else text) for text in call.texts]
+
+    example("themes", fake_server(vectors=vectors), "--var=writer=fake", "--var=embedder=fake")
+    themes = {row["category"]: row for row in lines("out/themes.jsonl")}
+    late = themes["card_not_received"]
+    assert (len(themes), late["count"], late["theme"].count("not arrived")) == (3, 4, 1)
 
 
 def test_receipts_become_a_spreadsheet(example, fake_server):

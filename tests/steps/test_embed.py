@@ -158,6 +158,12 @@ steps:
 """
 
 
+MIXED = """
+then:
+  - input: {explode: {v: "[a, b]"}, unique: {by: v, similar: 0.9}}
+"""
+
+
 def test_similarity_is_the_cosine(run, fake_server):
     [row] = run(PAIR % "fake", fake_server()).rows
     assert row["itself"] == 1
@@ -169,6 +175,7 @@ def test_similarity_is_the_cosine(run, fake_server):
     [
         (PAIR % "other", "vectors of two models"),
         (PAIR % "fake, dimensions: 8", "vectors of two models"),
+        (PAIR.partition("  same")[0] % "other" + MIXED, "vectors of two models"),
         ("defaults: {model: fake}\nsteps: {v: {embed: a}}", "its own 'model'"),
         (embedding("a", temperature=0), "does not take this key"),
         (embedding("a", samples=2), "does not take this key"),
