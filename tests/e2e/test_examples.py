@@ -41,7 +41,7 @@ def test_an_example_needs_no_server_unless_it_reads_images(file):
     endpoint, *others = pipeline["endpoints"].values()
     assert all("runtime" in each for each in others)
     reads_images = any("images" in step for step in pipeline["steps"].values())
-    assert reads_images or endpoint == {"runtime": {"model": "hf:ibm-granite/granite-4.0-350m"}}
+    assert reads_images or endpoint["runtime"] == {"model": "hf:ibm-granite/granite-4.0-350m"}
 
 
 def test_word_problems_are_voted_on_and_gated_against_an_earlier_run(example, fake_server):
