@@ -140,10 +140,26 @@ def test_with_batch_it_goes_live_and_says_so(run, fake_server):
     assert "live" in result.stderr
 
 
+def test_store_show_does_not_list_a_whole_corpus(run, run_forge, write, fake_server):
+    write("corpus.jsonl", [{"text": each} for each in numbered(300)])
+    run(
+        "steps: {hits: {uses: retrieve, model: fake, with: {query: text, from: corpus.jsonl}}}", fake_server()
+    )
+    shown = run_forge("store", "show", "pipeline.yaml", "--row", "1").stdout
+    assert (shown.count("64 numbers"), shown.count("are not shown")) == (30, 1)
+
+
+def test_shards_give_the_rows_of_one_run(run, fake_server):
+    server, text = fake_server(), embedding(numbered(20))
+    rows = [row for shard in ("1/2", "2/2") for row in run(text, server, "--shard", shard).rows if "v" in row]
+    assert sorted(sent(server)) == sorted(numbered(20))
+    assert sorted(rows, key=lambda row: row["_forge"]["row"]) == run(text, server, "--fresh").rows
+
+
 @pytest.mark.ray
 def test_on_ray_rows_are_the_same(run, fake_server):
     server = fake_server()
-    on_ray = run(embedding(numbered(50)), server, "--ray")
+    on_ray = run(embedding(numbered(50)), server, "--ray", "local")
     assert on_ray.rows == run(embedding(numbered(50)), server, "--fresh").rows
 
 

@@ -28,6 +28,8 @@ from forge.store.replies import TOOL, Store, StoredReply
 from forge.templating.values import NeedsSkippedStep
 
 _DAY_SECONDS = 86400
+_MOST_TEXTS_SHOWN = 30
+_MORE_TEXTS = "Its other texts to embed or rerank are not shown."
 
 
 class Transcript:
@@ -87,6 +89,9 @@ class Transcript:
     def _add(self, request: Request, how: AskOptions) -> None:
         step = how.lineage.step
         lines, conversations = self._step_lines[step], self._conversations[step]
+        if request.purpose is not None and len(conversations) >= _MOST_TEXTS_SHOWN:  # As for a corpus.
+            lines += [] if _MORE_TEXTS in lines else ["", _MORE_TEXTS]
+            return
         title, shown = f"{step}: request {len(conversations) + 1}", 0
         for number, conversation in enumerate(conversations, 1):
             if (
