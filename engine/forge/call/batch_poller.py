@@ -133,7 +133,9 @@ class BatchPoller:
         return is_ours
 
     def _scrubbed(self, result: HttpResponse) -> HttpResponse:
-        secrets = self.target.endpoint.keys if result.status == 200 else self._scope.settings.secrets
+        secrets = (
+            self.target.endpoint.keys if result.status == 200 else self._scope.settings.current_secrets()
+        )
         return HttpResponse(result.status, {}, scrubbed_bytes(result.body, secrets))
 
     async def _lines(self, url: str) -> AsyncIterator[list[bytes]]:

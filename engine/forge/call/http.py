@@ -12,11 +12,12 @@ import aiohttp
 from msgspec import json as msgjson
 from yarl import URL
 
+from forge.call.keys import CommandKey
 from forge.core import limits
 from forge.core.certificates import HOW_TO_TRUST, tls_context
 from forge.core.errors import CallError, ErrorCode
 from forge.core.servers import HttpResponse
-from forge.core.settings import Endpoint
+from forge.core.settings import Endpoint, KeyCommand
 from forge.core.text import scrubbed_bytes
 
 NETWORK_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
@@ -36,6 +37,7 @@ class HttpClient:
         self._destinations: dict[tuple[Endpoint, str], _Destination] = {}
         self._tls_context = cache(tls_context)
         self._drops_connections: set[str] = set()
+        self._keys: dict[KeyCommand, CommandKey] = {}
 
     async def open(
         self,
@@ -50,6 +52,38 @@ class HttpClient:
 
         `path` is what differs from call to call. It is percent-encoded already, and follows `url` as it is.
         """
+        if endpoint.key_command is None:
+            return await self._send(endpoint, url, headers, json, method, path)
+        source = self._key_source(endpoint, endpoint.key_command)
+
+        async def send(key: str) -> aiohttp.ClientResponse:
+            filled = {name: value.replace(endpoint.api_key or key, key) for name, value in headers.items()}
+            response = await self._send(endpoint, url, filled, json, method, path)
+            if response.status < 300:
+                source.accepted(key)
+            return response
+
+        response = await send(key := await source.current())
+        if response.status != 401:
+            return response
+        try:
+            renewed = await source.renewed(key)
+        except BaseException:
+            response.release()
+            raise
+        if renewed == key:
+            return response
+        response.release()
+        return await send(renewed)
+
+    def _key_source(self, endpoint: Endpoint, command: KeyCommand) -> CommandKey:
+        if command not in self._keys:
+            self._keys[command] = CommandKey(endpoint, command)
+        return self._keys[command]
+
+    async def _send(
+        self, endpoint: Endpoint, url: str, headers: Mapping[str, str], json: Any, method: str, path: str
+    ) -> aiohttp.ClientResponse:
         if self._session is None:
             self._session = aiohttp.ClientSession(
                 connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
@@ -85,6 +119,8 @@ class HttpClient:
         json: Any = None,
         timeout: float = 10,
     ) -> HttpResponse:
+        if endpoint.key_command is not None:  # The program has its own time limit.
+            await self._key_source(endpoint, endpoint.key_command).current()
         connected = False
         try:
             async with asyncio.timeout(timeout), await self.open(endpoint, url, headers or {}, json) as reply:
@@ -108,6 +144,8 @@ class HttpClient:
         return to
 
     async def aclose(self) -> None:
+        for source in self._keys.values():
+            await source.aclose()
         if self._session is not None:
             await self._session.close()
 

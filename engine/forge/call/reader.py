@@ -66,13 +66,16 @@ class ReplyReader:
         self._target = target
         self._settings = settings
         self._listener = listener
-        self._scrubber = StreamScrubber(target.endpoint.keys) if listener and target.endpoint.keys else None
+        self._scrubber: StreamScrubber | None = None
         self.builder = ReplyBuilder()
         self.is_with_listener = False
         self.first_token: float | None = None
         """Seconds from the send, if the transport measures it."""
 
     def translator(self, *, streamed: bool) -> Translator:
+        # Only now, since a program may have given the key during the send.
+        if self._listener is not None and (keys := self._target.endpoint.keys):
+            self._scrubber = StreamScrubber(keys)
         return self._body or self._dialect.translator(self._target, streamed)
 
     async def read(self, whole: HttpResponse) -> None:

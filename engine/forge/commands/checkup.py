@@ -93,7 +93,9 @@ async def _probe_chat_route(target: Target, service: ModelService) -> Finding:
 
 
 def _failing(endpoint: Endpoint, error: CallError) -> Finding:
-    if error.code is ErrorCode.AUTH and (endpoint.api_key or endpoint.headers):
+    if error.code is ErrorCode.AUTH and endpoint.key_command and error.status is None:
+        health, advice = "has no key", "Run its api_key_command yourself, and sign in if it asks."
+    elif error.code is ErrorCode.AUTH and (endpoint.api_key or endpoint.headers):
         health, advice = "key refused", "Check that the key is current and is for this server."
     elif error.code is ErrorCode.AUTH:
         health, advice = "needs a key", "Give the endpoint an api_key_env, or the registry an api_key."

@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from forge.core.chat import Usage
-from forge.core.text import scrubbed
+from forge.core.text import looks_generated, scrubbed, spellings
 
 JsonMode = Literal["schema", "object", "none"]
 DEFAULT = "default"
@@ -42,6 +42,24 @@ class RuntimeSpec(Struct, frozen=True):
         return Path(self.model).name.removesuffix(".gguf")
 
 
+class KeyCommand:
+    """A program that prints an endpoint's key, and the keys that it has lately printed."""
+
+    def __init__(self, arguments: tuple[str, ...], folder: Path, variables: Mapping[str, str]) -> None:
+        self.arguments = arguments
+        self.folder = folder
+        self.variables = variables
+        self.secrets: tuple[str, ...] = ()
+        self.keys: tuple[str, ...] = ()
+        self._printed: list[str] = []
+
+    def note(self, key: str) -> None:
+        """Calls under way may still hold the keys before it."""
+        self._printed = [*(each for each in self._printed[-2:] if each != key), key]
+        self.secrets = spellings(set(self._printed))
+        self.keys = spellings(set(filter(looks_generated, self._printed)))
+
+
 class Endpoint(Struct, frozen=True, cache_hash=True):
     id: str
     url: str
@@ -62,8 +80,14 @@ class Endpoint(Struct, frozen=True, cache_hash=True):
     stream: bool = True
     json_mode: JsonMode | None = None
     runtime: RuntimeSpec | None = None
-    keys: tuple[str, ...] = ()
-    """Those of its secrets that no model writes by chance, so that replies too can be cleared of them."""
+    given_keys: tuple[str, ...] = ()
+    key_command: KeyCommand | None = None
+    """With one, `api_key` is a placeholder. The HTTP client puts the key in its place in each header."""
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """Those of its secrets that no model writes by chance, so that replies too can be cleared of them."""
+        return self.given_keys if self.key_command is None else self.key_command.keys + self.given_keys
 
     @property
     def host(self) -> str:
@@ -158,8 +182,13 @@ class Settings(Struct, frozen=True):
     def model(self, name: str) -> ModelSettings:
         return self.models.get(name, _UNDECLARED)
 
+    def current_secrets(self) -> tuple[str, ...]:
+        """With the keys that programs have printed."""
+        commands = (each.key_command for each in (*self.endpoints, *self.apps))
+        return (*(secret for each in commands if each for secret in each.secrets), *self.secrets)
+
     def scrub(self, text: str) -> str:
-        return scrubbed(text, self.secrets)
+        return scrubbed(text, self.current_secrets())
 
 
 class Ceilings(Struct, frozen=True):

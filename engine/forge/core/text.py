@@ -1,13 +1,17 @@
 """Text made fit to show: without secrets, control characters or commands to a CI runner."""
 
+import json
 import logging
 import re
 from collections.abc import Iterable
+from urllib.parse import quote
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 # GitHub and Azure obey ##[name] and ##vso[name] anywhere in a line, and GitHub ::name:: at its start.
 _HASH_COMMAND = re.compile(r"#(?=#(?:vso)?\[)", re.IGNORECASE)
 _COLON_COMMAND = re.compile(r"^([^\S\n]*):(?=:[a-z])", re.IGNORECASE | re.MULTILINE)
+# 16 characters with no space, among them 8 letters and digits in a row that make no word.
+_GENERATED = re.compile(r"(?=\S{16,}$).*?(?=[A-Za-z]*[0-9]|[A-Za-z]*[a-z][A-Z])[A-Za-z0-9]{8}")
 
 
 def printable(text: str) -> str:
@@ -57,6 +61,18 @@ def scrubbed_bytes(data: bytes, secrets: Iterable[str]) -> bytes:
         if secret.lower() in data.lower():
             data = re.sub(re.escape(secret), b"***", data, flags=re.I)
     return data
+
+
+def spellings(secrets: set[str]) -> tuple[str, ...]:
+    """As they are, and as JSON and URLs write them; longest first."""
+    secrets = secrets | {form for each in secrets for form in (json.dumps(each)[1:-1], quote(each))}
+    secrets |= {each.replace("/", escape) for each in secrets for escape in ("\\/", "%2F")}
+    return tuple(sorted(secrets, key=lambda each: (-len(each), each)))
+
+
+def looks_generated(secret: str) -> bool:
+    """No model writes it by chance, so replies too can be cleared of it."""
+    return _GENERATED.match(secret) is not None
 
 
 def keep_secret(secrets: Iterable[str]) -> None:

@@ -32,7 +32,9 @@ def key_headers(endpoint: Endpoint, api: str) -> dict[str, str]:
         return {**version, "x-api-key": key} if key else version
     if not key:
         return {}
-    return {"api-key": key} if is_azure(endpoint.url) else {"Authorization": f"Bearer {key}"}
+    # A program gives Azure's Entra tokens. Its v1 routes take a plain key as a bearer token too.
+    in_own_header = is_azure(endpoint.url) and endpoint.key_command is None
+    return {"api-key": key} if in_own_header else {"Authorization": f"Bearer {key}"}
 
 
 def fields_set(request: Request) -> set[str]:

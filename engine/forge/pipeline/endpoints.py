@@ -5,13 +5,15 @@ import json
 import re
 from pathlib import Path
 from typing import Any
-from urllib.parse import parse_qsl, quote, unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 from msgspec import convert
 from msgspec.structs import replace
 
 from forge.core.errors import Problem, UsageError
-from forge.core.settings import Endpoint, ModelSettings, Price, RuntimeSpec, Timeouts
+from forge.core.settings import Endpoint, KeyCommand, ModelSettings, Price, RuntimeSpec, Timeouts
+from forge.core.text import looks_generated, spellings
+from forge.core.values import digest
 from forge.core.yaml12 import KeyPath, load_yaml
 from forge.pipeline.document import Document, check_shape, read_text
 from forge.pipeline.environment import Environment
@@ -22,8 +24,6 @@ _CACHE_WRITE_SURCHARGE = 1.25
 _DUMMY_KEYS = {"ollama", "lm-studio", "lmstudio", "empty", "none", "local"}
 _SHORTEST_KEY, _SHORTEST_OTHER_SECRET = 4, 8
 _CREDENTIAL_NAME = re.compile("key|token|secret|pass|auth|cookie|^sig|^code$", re.IGNORECASE)
-# 16 characters with no space, among them 8 letters and digits in a row that make no word.
-_GENERATED = re.compile(r"(?=\S{16,}$).*?(?=[A-Za-z]*[0-9]|[A-Za-z]*[a-z][A-Z])[A-Za-z0-9]{8}")
 _USUAL_FILE = Path("config/llm-priority.json")
 _FOR_MODELS = ("runtime", "model", "models", "priority", "tpm", "stream", "json_mode")
 
@@ -41,6 +41,8 @@ def endpoint_from(id: str, keys: dict[str, Any], folder: Path, environment: Envi
         raise UsageError(f"an endpoint with 'api: http' serves no model, so it does not take '{unfit[0]}'")
     if "model" in keys and keys["model"] not in keys.get("models", [keys["model"]]):
         raise UsageError(f"its model '{keys['model']}' is not among its models")
+    if "api_key_command" in keys and (rivals := keys.keys() & {"api_key_env", "runtime"}):
+        raise UsageError(f"an endpoint has either 'api_key_command' or '{min(rivals)}'")
     plain = {key: value for key, value in keys.items() if key not in ("runtime", "timeout", "headers")}
     fields = {"url": "", "retries": _default_retries(environment), **plain, "id": id}
     endpoint = convert(fields, Endpoint, strict=False)  # 1e6 is a whole number too.
@@ -60,7 +62,12 @@ def endpoint_from(id: str, keys: dict[str, Any], folder: Path, environment: Envi
     credentials |= {each for each in environment.secrets if each in f"{url} {query} {headers}"}
     environment.secrets |= credentials | {value for _, value in sent if len(value) >= _SHORTEST_OTHER_SECRET}
     credentials |= {value for name, value in sent if _CREDENTIAL_NAME.search(name)}
-    endpoint = replace(endpoint, keys=_spellings(set(filter(_GENERATED.match, credentials))))
+    endpoint = replace(endpoint, given_keys=spellings(set(filter(looks_generated, credentials))))
+    if arguments := tuple(map(str, keys.get("api_key_command", ()))):
+        api_key = f"<key {digest((id, arguments)).hex()}>"
+        endpoint = replace(
+            endpoint, key_command=KeyCommand(arguments, folder.absolute(), environment.variables)
+        )
     return replace(endpoint, url=url, query=query, headers=tuple(headers.items()), api_key=api_key)
 
 
@@ -68,14 +75,7 @@ def secrets_of(environment: Environment) -> tuple[str, ...]:
     real = {
         each for each in environment.secrets if len(each) >= _SHORTEST_KEY and each.lower() not in _DUMMY_KEYS
     }
-    return _spellings(real)
-
-
-def _spellings(secrets: set[str]) -> tuple[str, ...]:
-    """As they are, and as JSON and URLs write them; longest first."""
-    secrets = secrets | {form for each in secrets for form in (json.dumps(each)[1:-1], quote(each))}
-    secrets |= {each.replace("/", escape) for each in secrets for escape in ("\\/", "%2F")}
-    return tuple(sorted(secrets, key=lambda each: (-len(each), each)))
+    return spellings(real)
 
 
 def _default_retries(environment: Environment) -> int:
