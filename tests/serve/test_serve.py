@@ -389,6 +389,18 @@ def test_a_task_runs_afresh_and_leaves_nothing(serve, pipeline, fake_server, wri
     assert send(gateway, "/v1/tasks/greet", {"name": "A"}).json["error"]["code"] == "invalid_request"
 
 
+def test_a_task_runs_every_phase(serve, pipeline, fake_server, write):
+    words = "{input: {explode: {word: text.split()}}, steps: {loud: {prompt: '{{ word }}'}}}"
+    joined = """{input: {group_by: []}, steps: {all: {value: "rows | join(attribute='loud')"}}}"""
+    write("tasks/shout.yaml", f"then: [{words}, {joined}]")
+    write("tasks/later.yaml", "then: [{steps: {seen: {read: '{{ path }}'}}}]")
+    gateway = serve(pipeline("", fake_server(lambda call: call.prompt.upper())))
+    row = send(gateway, "/v1/tasks/shout", {"text": "a b"}).json
+    assert (row["all"], "rows" in row) == ("AB", False)
+    assert "no row is left" in send(gateway, "/v1/tasks/shout", {"text": ""}).text
+    assert "choose a local file" in send(gateway, "/v1/tasks/later", {"path": "a.txt"}).text
+
+
 def test_a_caller_cannot_choose_a_tasks_file(serve, pipeline, fake_server, write):
     server = fake_server("A dot")
     private = write("tasks/dot.png", b"\x89PNG\r\n\x1a\n" + bytes(32))
