@@ -64,6 +64,7 @@ class Execution:
         self._host = host
         self._scheduler = scheduler or LocalScheduler()
         self._publisher = Publisher(job, to, input_files(job.input))
+        self._started = 0.0
         self._signal: int | None = None
         self._give_up = asyncio.Event()
         self.rows = RowFile(job.scratch / "output.jsonl")
@@ -81,7 +82,7 @@ class Execution:
         return summary
 
     async def _run(self, recorder: Recorder) -> Summary:
-        started, job, config = time.monotonic(), self.job, self.job.pipeline.config
+        self._started, job, config = time.monotonic(), self.job, self.job.pipeline.config
         if config.endpoints_from and self._host is None:
             log.info("Using the endpoints of %s", config.endpoints_from)
         async with AsyncExitStack() as stack:
@@ -113,8 +114,6 @@ class Execution:
                 await stack.enter_async_context(self._batches(scope, store, session))
             session.emit(RunEvent("run-started", {"rows": job.size}))
             summary = await self._run_phases(store, scope, session, owners, recorder)
-            summary.models = dict(sorted(scope.usage.models.items()))
-            summary.reused, summary.seconds = scope.usage.reused, time.monotonic() - started
             return self._end(store, session, summary)
 
     async def _run_phases(
@@ -137,6 +136,7 @@ class Execution:
             results[index + 1].flow = flow_of(following)
             if summary.stop:
                 break
+            summary.models = {}  # Spending is the whole run's, and is told once.
             results[index].summary, owners.phase = summary, index + 1
             self.phase, self.tally = following, Tally(following.pipeline)
             self.rows = RowFile(following.scratch / "output.jsonl")
@@ -238,6 +238,8 @@ class Execution:
 
     def _summary(self, scope: CallScope, session: Session) -> Summary:
         summary = self.tally.summary()
+        summary.models = dict(sorted(scope.usage.models.items()))
+        summary.reused, summary.seconds = scope.usage.reused, time.monotonic() - self._started
         given_up = next(iter(scope.given_up.values()), None) if summary.pending else None
         summary.stop = self._stop_for(session.stopped_by or given_up)
         return summary
