@@ -3,10 +3,10 @@
 # The rows here are model-written, in the layout of BANKING77. With that set's own file:
 #   forge run themes.yaml -i test.csv
 endpoints:
-  writer: {runtime: {model: "hf:ibm-granite/granite-4.0-350m"}, models: [granite]}
-  embedder: {runtime: {model: "hf:sentence-transformers/all-MiniLM-L6-v2"}, models: [minilm]}
+  writer: {runtime: {model: "hf:ibm-granite/granite-4.0-350m"}}
+  embedder: {runtime: {model: "hf:sentence-transformers/all-MiniLM-L6-v2"}}
 
-vars: {writer: granite, embedder: minilm}
+vars: {writer: granite-4.0-350m, embedder: all-MiniLM-L6-v2}
 
 input: data/bank-messages.csv
 output: out/themes.jsonl

@@ -14,8 +14,8 @@ RERANKER = "hf:cross-encoder/ms-marco-MiniLM-L6-v2"
 TEXTS = ["It's so sunny outside!", "He drove to the stadium.", "The sun is out. " * 150]
 STEPS = """
 steps:
-  one: {embed: "{{ text }}", model: smol}
-  other: {embed: The weather is lovely today., model: smol}
+  one: {embed: "{{ text }}", model: "{{ name }}"}
+  other: {embed: The weather is lovely today., model: "{{ name }}"}
   cosine: {value: one | similarity(other)}
 """
 # From a forward pass in NumPy over the repository's 32-bit weights.
@@ -33,9 +33,11 @@ def gguf():
     return asyncio.run(ensure_model(EMBEDDER)).path
 
 
-def check_cosines(run, endpoint):
+def check_cosines(run, endpoint, model="smol"):
     rows = json.dumps([{"text": text} for text in TEXTS])
-    result = run(f"endpoints: {json.dumps({'main': endpoint})}\ninput: {rows}{STEPS}")
+    result = run(
+        f"endpoints: {json.dumps({'main': endpoint})}\nvars: {{name: {model}}}\ninput: {rows}{STEPS}"
+    )
     assert [row["cosine"] for row in result.rows[:2]] == pytest.approx([0.666, 0.105], abs=0.005), (
         result.stderr
     )
@@ -44,7 +46,7 @@ def check_cosines(run, endpoint):
 
 
 def test_embedded(run):
-    check_cosines(run, {"runtime": {"model": EMBEDDER}, "models": ["smol"]})
+    check_cosines(run, {"runtime": {"model": EMBEDDER}}, "all-MiniLM-L6-v2")
 
 
 @pytest.mark.parametrize("llama_server", [["--embeddings"]], indirect=True)
@@ -58,8 +60,12 @@ def test_ollama(run, ollama):
 
 def test_the_embedded_reranker_gives_the_reference_scores(run, write):
     write("corpus.jsonl", [{"text": text} for text in SCORES])
-    endpoints = {"main": {"runtime": {"model": RERANKER}, "models": ["marco"]}}
-    options = {"query": "How many people live in Berlin?", "from": "corpus.jsonl", "rerank": "marco"}
+    endpoints = {"main": {"runtime": {"model": RERANKER}}}
+    options = {
+        "query": "How many people live in Berlin?",
+        "from": "corpus.jsonl",
+        "rerank": RERANKER.partition("/")[2],
+    }
     steps = {"hits": {"uses": "retrieve", "with": options}}
     result = run(f"endpoints: {json.dumps(endpoints)}\nsteps: {json.dumps(steps)}")
     assert result.exit_code == 0, result.stderr
