@@ -156,7 +156,7 @@ def test_events_draw_the_plan_and_stream_the_thinking_live_or_stored(run, server
         assert thinking(seen) == THOUGHTS
         start = ["step-started", "specialist-thinking-started"]
         end = ["specialist-response-completed", "artifact-ready", "step-completed"]
-        order = [each["type"] for each in seen if each["type"] != "specialist-thinking-update"]
+        order = [each["type"] for each in seen if not each["type"].endswith("-update")]
         assert order == [*start, "tool-completed", *end, *start, *end, "plan-completed"]
         assert [statuses(each["plan"]) for each in seen if "plan" in each] == [
             ["running", "pending"],

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from forge.chat.rendering import html_of
+from forge.chat.markdown import html_of
 from forge.store.chats import ChatStore
 from forge.testing import Answer, Cut, Failure, Stall
 
@@ -99,7 +99,8 @@ def test_a_reply_streams_and_is_kept_privately(console, fake_server, tmp_path):
     assert api("GET", "choices")["models"] == ["fake", "other"]
     chat = api.begin()
     events = api.send(chat, "Capital?", model="other", preset="precise")
-    assert [events[0]["type"], events[-2]["type"], events[-1]["type"]] == ["start", "usage", "done"]
+    types = [each["type"] for each in events if each["type"] != "html"]
+    assert [types[0], *types[-2:]] == ["start", "usage", "done"]
     assert "".join(each["text"] for each in of_type(events, "text")) == "It is **Paris**."
     reply = events[-1]["message"]
     assert (reply["status"], reply["reasoning"], reply["model"]) == ("complete", "Easy", "other")
@@ -124,8 +125,7 @@ def test_closing_the_request_keeps_the_text_and_frees_the_slot(console, fake_ser
     chat = api.begin()
     with api.open("POST", f"{chat}/messages", {"content": "A story"}) as response:
         assert any("<em>upon</em>" in json.loads(line).get("html", "") for line in response)
-    wait_until(lambda: api("GET", chat)["messages"][1]["content"] == "Once *upon*")
-    assert api("GET", chat)["messages"][1]["status"] == "stopped"
+    wait_until(lambda: api("GET", chat)["messages"][1]["status"] == "stopped")
     assert api.send(chat, "Go on")[-1]["message"]["content"] == "The end"
     assert said(server.calls[1]) == ["A story", "Once *upon*", "Go on"]
 
@@ -139,7 +139,7 @@ def test_failed_and_cut_replies_are_marked_and_errors_stay_out_of_history(consol
     api.send(chat, "Three")
     replies = [(each["status"], each["content"]) for each in api("GET", chat)["messages"][1::2]]
     assert replies == [("failed", "Half of"), ("cut", "Long"), ("complete", "Fine")]
-    assert said(server.calls[2]) == ["One\n\nTwo", "Long", "Three"]
+    assert said(server.calls[2]) == ["Two", "Long", "Three"]
 
 
 def test_memories_reach_the_system_prompt_and_bad_input_is_refused(console, fake_server):
@@ -180,11 +180,11 @@ def test_agent_mode_streams_its_work_and_can_be_stopped(console, fake_server, wa
     server.script = team(Stall("Slowly"))
     with api.open("POST", f"{chat}/messages", {"content": "More", "agent": True}) as response:
         assert any(json.loads(line)["type"] == "thinking" for line in response)
-    wait_until(lambda: server.in_flight == 0 and api("GET", chat)["messages"][3]["work"])
+    wait_until(lambda: server.in_flight == 0 and api("GET", chat)["messages"][3]["status"] != "replying")
     assert "assistant: The moon" in server.calls[-1].prompt
     reply = api("GET", chat)["messages"][3]
     assert (reply["status"], reply["work"][0]["status"]) == ("stopped", "stopped")
-    assert reply["plan"]["steps"][0]["status"] == "pending"
+    assert reply["plan"]["steps"][0]["status"] == "stopped"
 
 
 OWN_AGENT = """

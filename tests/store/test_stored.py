@@ -95,6 +95,9 @@ def test_the_console_opens_chats_runs_and_settings(serve):
     )
     assert reply["content"].startswith("Réponse")
     assert '"key":"units","value":"metric","confidence":0.8' in get("memories")
+    for chat in json.loads(get("chats"))[:-1]:  # Only version 2 has a second chat.
+        reply = json.loads(get(f"chats/{chat['id']}"))["messages"][1]
+        assert (reply["content"], reply["status"]) == ("Once", "interrupted")
 
     (record,) = json.loads(get("runs"))["runs"]
     assert (record["title"], record["counts"]["done"]) == ("Passed", 6)

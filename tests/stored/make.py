@@ -6,13 +6,15 @@ A released sample is never made again. Each later folder holds only the formats 
 import json
 import shutil
 import signal
+import subprocess
 import urllib.request
 from pathlib import Path
 
 import pytest
 from runtime_fakes import gguf
 
-from forge.testing import Answer, ToolCall
+from forge.store.chats import ChatStore
+from forge.testing import Answer, Stall, ToolCall
 
 SAMPLES = Path(__file__).with_name("v1")
 
@@ -36,6 +38,21 @@ def test_make_v2(run_forge, fake_server, tmp_path, monkeypatch):
     sample = SAMPLES.with_name("v2") / "store"
     sample.mkdir(parents=True)
     shutil.copy(tmp_path / "store/store.sqlite", sample)
+
+
+@pytest.mark.skipif((SAMPLES.with_name("v2") / "store/chats.sqlite").exists(), reason="it is made")
+def test_make_v2_chats(pipeline, fake_server, spawn_forge, wait_until, tmp_path):
+    """The version 1 sample, and a second chat whose reply was under way when forge was killed."""
+    shutil.copytree(SAMPLES / "store", tmp_path / ".forge")
+    process = spawn_forge("chat", pipeline("", fake_server(Stall("Once"))), stdin=subprocess.PIPE)
+    process.stdin.write("A story\n")
+    process.stdin.flush()
+    store = ChatStore(tmp_path / ".forge")
+    wait_until(lambda: len(store.chats()) == 2 and "Once" in [each.content for each in store.messages(2)])
+    process.kill()
+    process.wait()
+    store.chats()  # It empties the write-ahead log.
+    shutil.copy(tmp_path / ".forge/chats.sqlite", SAMPLES.with_name("v2") / "store")
 
 
 @pytest.mark.skipif(SAMPLES.exists(), reason="it is made")

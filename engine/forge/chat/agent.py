@@ -6,10 +6,11 @@ from typing import Any
 from msgspec import json
 from msgspec.structs import replace
 
+from forge.call.budget import UsageTotals
 from forge.call.scope import CallScope
-from forge.chat.events import Emit, Planned, SpecialistEvent, ThinkingEvent
+from forge.chat.events import Emit, Planned, Reasoning, Restarted, SpecialistEvent, Text, ThinkingEvent
 from forge.core.calls import Lineage
-from forge.core.chat import Message
+from forge.core.chat import Message, Usage
 from forge.core.errors import Problem, UsageError
 from forge.core.events import RunEvent
 from forge.pipeline.config import Config
@@ -18,7 +19,7 @@ from forge.pipeline.load import compile_pipeline
 from forge.runs.sessions import unstored_session
 from forge.steps.context import Context
 from forge.steps.record import StepReplies
-from forge.store.chats import ChatMessage, Prompt, Work
+from forge.store.chat_records import ChatMessage, Prompt, Work
 
 _SPECIALISTS = {
     "analyst": {"system": "You work out facts, figures and reasons, and say what you are unsure of."},
@@ -52,6 +53,7 @@ class Agent:
         self._node = variant.steps[self._name].node
         self._settings = replace(config.settings, max_outage=0)
         self.record = StepReplies()
+        self._totals = UsageTotals()
 
     async def answer(self, host: CallScope, messages: Sequence[Message], view: AgentView) -> str:
         memories = "".join(f"\n\n{each.content}" for each in messages if each.role == "system")
@@ -62,9 +64,16 @@ class Agent:
             goal += f"\n\nFor context, the conversation before this request:\n\n{said}"
         names = self._names | {"chat_goal": goal, "chat_memories": memories}
         scope = CallScope(host.service, self._settings, host.budget)
+        self._totals = scope.usage
         with unstored_session(scope, {"chat": view}, _WORKERS) as session:
             value = await self._node.run(Context(session, names, Lineage(self._name, 1), self.record))
         return _as_markdown(value["answer"])
+
+    def usages(self) -> list[Usage | None]:
+        """Those of replies that were cut or asked again too, which the record lacks."""
+        if any(reply.usage is None for reply in self.record.replies):
+            return [None]
+        return [Usage(each.input_tokens, each.output_tokens) for each in self._totals.models.values()]
 
 
 def _for_chat(step: dict[str, Any], prompt: Prompt) -> dict[str, Any]:
@@ -98,6 +107,7 @@ class AgentView:
         self._emit = emit
         self._block: tuple[int, int, int] | None = None
         self._turn_start = 0
+        self.is_answering = False
 
     def __call__(self, event: RunEvent) -> None:
         data, works = event.data, self._reply.work
@@ -112,17 +122,27 @@ class AgentView:
                 self._think(data)
             case "specialist-response-completed":
                 self._change(status="reviewing", content=_as_markdown(data["content"]))
+            case "answer-update":
+                self._answer(data)
             case "step-completed":
                 self._change(status="failed" if data["error"] else "completed")
 
     def end(self) -> None:
-        """A stopped agent tells nothing, and must not be kept as still at work."""
         if self._reply.work and self._reply.work[-1].status in ("thinking", "reviewing"):
             self._change(status="stopped")
-        if plan := self._reply.plan:
-            for part in (plan, *plan["steps"], *(sub for step in plan["steps"] for sub in step["sub_steps"])):
-                if part["status"] == "running":
-                    part["status"] = "pending"
+        self._reply.stop_work()
+
+    def _answer(self, data: dict[str, Any]) -> None:
+        self.is_answering = True
+        if data["restart"]:
+            self._reply.content = self._reply.reasoning = ""
+            self._emit(Restarted())
+        if data["kind"] == "text":
+            self._reply.content += data["text"]
+            self._emit(Text(data["text"]))
+        elif data["kind"] == "reasoning":
+            self._reply.reasoning += data["text"]
+            self._emit(Reasoning(data["text"]))
 
     def _change(self, **fields: Any) -> None:
         self._reply.work[-1] = replace(self._reply.work[-1], **fields)

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from forge.store.chats import Chat, ChatError, ChatMessage, Spent, Work
+from forge.store.chat_records import Chat, ChatError, ChatMessage, Spent, Work
 
 
 class Started(Struct, tag_field="type", tag="start"):
@@ -25,6 +25,10 @@ class Reasoning(Struct, tag_field="type", tag="reasoning"):
     """To append."""
 
     text: str
+
+
+class Restarted(Struct, tag_field="type", tag="restart"):
+    """An agent's answer broke off and begins again. Drop the text and reasoning so far."""
 
 
 class Html(Struct, tag_field="type", tag="html"):
@@ -67,6 +71,16 @@ class Done(Struct, tag_field="type", tag="done"):
 
 
 ChatEvent = (
-    Started | Text | Reasoning | Html | Planned | SpecialistEvent | ThinkingEvent | Used | Failed | Done
+    Started
+    | Text
+    | Reasoning
+    | Restarted
+    | Html
+    | Planned
+    | SpecialistEvent
+    | ThinkingEvent
+    | Used
+    | Failed
+    | Done
 )
 Emit = Callable[[ChatEvent], None]

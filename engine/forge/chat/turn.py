@@ -1,10 +1,11 @@
-"""One question and its reply, and what the model is shown of the memories and of the chat so far."""
+"""One question and its reply: how it is asked, told as it comes, and kept."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Sequence
-from contextlib import suppress
-from itertools import pairwise
+from contextlib import ExitStack, suppress
+from copy import deepcopy
 
 from msgspec.structs import replace
 
@@ -12,21 +13,20 @@ from forge.api import ChatOptions, chat_request
 from forge.call.answers import fault_in
 from forge.call.scope import CallScope
 from forge.chat.agent import Agent, AgentView
-from forge.chat.events import ChatEvent, Done, Emit, Failed, Reasoning, Started, Text, Used
+from forge.chat.events import Done, Emit, Failed, Reasoning, Started, Text, Used
+from forge.chat.history import Exchange, exchanges, fitting, memory_prompt, with_history
 from forge.core.calls import Listener
-from forge.core.chat import Message, Reply, Request
-from forge.core.errors import CallError, ErrorCode, ForgeError, SetupError
+from forge.core.chat import Message, Usage
+from forge.core.errors import CallError, ErrorCode, ForgeError, UsageError
 from forge.core.events import ReasoningDelta, StreamEvent, TextDelta
 from forge.core.servers import Target
-from forge.core.settings import Route
 from forge.pipeline.config import Config
-from forge.store.chats import ChatError, ChatMessage, ChatStore, Memory, Prompt, Spent
+from forge.store.chat_records import Chat, ChatError, ChatMessage, Prompt, Spent
+from forge.store.chats import ChatStore, off_loop
 
 log = logging.getLogger("forge")
-_SAVE_SECONDS = 2
+_SAVE_SECONDS = 1
 _SHORTEST_STREAM_SECONDS = 0.05
-_MOST_MESSAGES = 20
-_TOKENS_FOR_REPLY = 4096
 
 
 def _picks(config: Config, prompt: Prompt) -> ChatOptions:
@@ -40,26 +40,78 @@ def _picks(config: Config, prompt: Prompt) -> ChatOptions:
     return options
 
 
+async def _despite_cancelling[T](work: asyncio.Future[T]) -> T:
+    """A write that has begun cannot be called back, so its outcome must be seen."""
+    while not work.done():
+        with suppress(asyncio.CancelledError):
+            await asyncio.wait([work])
+    return work.result()
+
+
 class Turn:
-    def __init__(self, config: Config, scope: CallScope, chat: int, prompt: Prompt, emit: Emit) -> None:
-        """Keeps the question. Raises UsageError, and keeps nothing, if it cannot be asked."""
-        self._config, self._scope, self._emit = config, scope, emit
+    def __init__(
+        self, config: Config, scope: CallScope, chat: int | None, prompt: Prompt, emit: Emit
+    ) -> None:
+        """With no `chat`, it begins one. Raises UsageError if the prompt cannot be asked."""
+        self._config, self._scope, self._prompt, self._emit = config, scope, prompt, emit
+        self.chat = chat
         self._store = ChatStore(config.store_folder)
-        options = _picks(config, prompt)
-        if memories := _memory_prompt(self._store.memories()):
-            options["system"] = memories
-        self._request, self._route = chat_request(config, prompt.content, **options)
+        if prompt.preset == config.section("defaults").get("preset"):
+            prompt = replace(prompt, preset=None)  # By name too, it means what the file's defaults say.
+        self._request, self._route = chat_request(config, prompt.content, **_picks(config, prompt))
         self._agent = Agent(config, prompt) if prompt.agent else None
-        self._history = _exchanges(self._store.messages(chat))
-        titled, question, self.reply = self._store.ask(chat, prompt)
-        self._started = self._saved = self._sent = time.monotonic()
+        self._started = self._sent = time.monotonic()
         self._first_token: float | None = None
-        emit(Started(titled, question))
+        self.reply = ChatMessage(0, "assistant", status="stopped")
 
     async def run(self) -> None:
-        """Cancel it to stop the reply. However it ends, what has come is kept and Done is emitted."""
+        """Cancel it to stop the reply. It raises only before Started; after that, Done always follows."""
+        with ExitStack() as held:
+            chat, messages = await _despite_cancelling(off_loop(self._keep_question, held))
+            *earlier, question, self.reply = messages
+            self._emit(Started(chat, question))
+            has_ended = asyncio.Event()
+            keeping = asyncio.create_task(self._keep_reply(has_ended))
+            try:
+                if (task := asyncio.current_task()) and not task.cancelling():
+                    await self._answer(exchanges(earlier))
+            finally:
+                if self.reply.status == "replying":
+                    self.reply.status = "stopped"
+                has_ended.set()
+                await _despite_cancelling(keeping)
+                self._emit(Done(self.reply))
+
+    def _keep_question(self, held: ExitStack) -> tuple[Chat, list[ChatMessage]]:
+        if memories := memory_prompt(self._store.memories()):
+            messages = Message("system", memories), *self._request.messages
+            self._request = replace(self._request, messages=messages)
+        if self.chat is None:
+            if self._prompt.replaces is not None:
+                raise UsageError("a new chat has no message to replace")
+            self.chat = self._store.begin().id
+        held.enter_context(self._store.holding(self.chat))
+        return self._store.ask(self.chat, self._prompt)
+
+    async def _keep_reply(self, has_ended: asyncio.Event) -> None:
+        """Also while it comes, so that other windows see it and a kill loses little of it."""
+        kept = deepcopy(self.reply)
+        while kept.status == "replying":
+            with suppress(TimeoutError):
+                await asyncio.wait_for(has_ended.wait(), _SAVE_SECONDS)
+            if kept == self.reply:
+                continue
+            kept = deepcopy(self.reply)
+            try:
+                await off_loop(self._store.keep, kept)
+            except ForgeError as error:
+                if kept.status != "replying":
+                    self._fail("NOT_SAVED", f"this reply is not saved: {error}")
+
+    async def _answer(self, history: list[Exchange]) -> None:
         try:
-            history = await _fitting(self._history, self._request, self._route, self._scope)
+            self._try_failing_servers()
+            history = await fitting(history, self._request, self._route, self._scope)
             await (self._delegate(self._agent, history) if self._agent else self._ask(history))
         except CallError as error:
             self._fail(error.code.value, error.message)
@@ -68,17 +120,24 @@ class Turn:
         except Exception as error:
             log.exception("a chat's reply crashed")
             self._fail(ErrorCode.STEP.value, f"forge or a plugin crashed: {error!r}")
-        finally:
-            try:
-                self._store.keep(self.reply)
-            except SetupError as error:
-                self._fail(ErrorCode.ABORTED.value, str(error))
-            self._emit(Done(self.reply))
 
-    async def _ask(self, history: list[list[Message]]) -> None:
+    def _try_failing_servers(self) -> None:
+        """A person who sends again wants a call, not the error that a resting breaker remembers."""
+        service = self._scope.service
+        if not self._agent:  # An agent's roles may have routes of their own.
+            backends = self._scope.resolve(self._route).by_preference()
+            if any(each.is_expected and each.breaker.opened_at is None for each in backends):
+                return
+        for endpoint in service.settings.endpoints:
+            for breaker in service.breakers.of(endpoint).values():
+                if breaker.opened_at is not None:
+                    service.servers.forget(endpoint)
+                    breaker.invite_probe()
+
+    async def _ask(self, history: list[Exchange]) -> None:
         while True:
             try:
-                request = _with_history(self._request, history)
+                request = with_history(self._request, history)
                 reply = await self._scope.live(request, self._route, self._hear)
                 break
             except CallError as error:
@@ -89,7 +148,9 @@ class Turn:
         self.reply.content, self.reply.reasoning = reply.text, reply.reasoning
         writing = time.monotonic() - (self._first_token or self._sent)
         self._account(
-            [reply], writing if writing > _SHORTEST_STREAM_SECONDS else time.monotonic() - self._sent
+            reply.model,
+            [reply.usage],
+            writing if writing > _SHORTEST_STREAM_SECONDS else time.monotonic() - self._sent,
         )
         if reply.finish_reason != "length" and (fault := fault_in(reply, allow_truncated=False)):
             raise fault
@@ -104,98 +165,37 @@ class Turn:
         for event in events:
             if isinstance(event, TextDelta):
                 self.reply.content += event.text
-                self._tell(Text(event.text))
+                self._emit(Text(event.text))
             elif isinstance(event, ReasoningDelta):
                 self.reply.reasoning += event.text
-                self._tell(Reasoning(event.text))
+                self._emit(Reasoning(event.text))
 
-    async def _delegate(self, agent: Agent, history: list[list[Message]]) -> None:
-        messages, view = _with_history(self._request, history).messages, AgentView(self.reply, self._tell)
+    async def _delegate(self, agent: Agent, history: list[Exchange]) -> None:
+        messages, view = with_history(self._request, history).messages, AgentView(self.reply, self._emit)
         try:
             self.reply.content = await agent.answer(self._scope, messages, view)
-            self._emit(Text(self.reply.content))
-            self.reply.status = "complete"
+            is_cut = agent.record.replies[-1].finish_reason == "length"
+        except CallError as error:
+            if not (is_cut := error.code is ErrorCode.TRUNCATED and view.is_answering):
+                raise
         finally:
             view.end()
             if agent.record.replies:
-                self._account(agent.record.replies, time.monotonic() - self._started)
+                self._account(
+                    agent.record.replies[-1].model, agent.usages(), time.monotonic() - self._started
+                )
+        self.reply.status = "cut" if is_cut else "complete"
 
-    def _tell(self, event: ChatEvent) -> None:
-        """Also keeps the reply now and then, so that a kill loses little of it."""
-        self._emit(event)
-        if time.monotonic() - self._saved > _SAVE_SECONDS:
-            with suppress(SetupError):  # The last write reports it.
-                self._store.keep(self.reply)
-            self._saved = time.monotonic()
-
-    def _account(self, replies: Sequence[Reply], writing_seconds: float) -> None:
+    def _account(self, model: str, counts: Sequence[Usage | None], writing_seconds: float) -> None:
         spent = Spent(None, None, None, round(time.monotonic() - self._started, 3))
-        if len(usages := [reply.usage for reply in replies if reply.usage]) == len(replies):
+        if len(usages := [each for each in counts if each]) == len(counts):
             spent.input_tokens = sum(usage.input_tokens for usage in usages)
             spent.output_tokens = sum(usage.output_tokens for usage in usages)
             if writing_seconds:
                 spent.tokens_per_second = round(spent.output_tokens / writing_seconds, 1)
-        self.reply.model, self.reply.usage = replies[-1].model, spent
+        self.reply.model, self.reply.usage = model, spent
         self._emit(Used(spent))
 
     def _fail(self, code: str, message: str) -> None:
         self.reply.status, self.reply.error = "failed", ChatError(code, self._config.settings.scrub(message))
         self._emit(Failed(self.reply.error))
-
-
-def _memory_prompt(memories: Sequence[Memory]) -> str:
-    lines = [f"- {each.key}: {each.value} (confidence {each.confidence:g})" for each in memories]
-    heading = "What you remember about the user, with a confidence from 0 to 1. Use it where it helps."
-    return "\n".join([heading, *lines]) if lines else ""
-
-
-def _exchanges(kept: Sequence[ChatMessage]) -> list[list[Message]]:
-    """Each recent question, with its reply if that has text and did not fail."""
-    found = []
-    for question, reply in pairwise(kept):
-        if question.role != "user" or reply.id != question.id + 1:
-            continue  # A file that was damaged may have lost half of an exchange.
-        if reply.status != "failed" and reply.content.strip():
-            found.append([Message("user", question.content), Message("assistant", reply.content)])
-        elif not (reply.error and reply.error.code in (ErrorCode.OVERFLOW, ErrorCode.REFUSED)):
-            found.append([Message("user", question.content)])
-    found = found[-_MOST_MESSAGES:]
-    while sum(map(len, found)) > _MOST_MESSAGES:
-        del found[0]
-    return found
-
-
-def _with_history(request: Request, history: Sequence[list[Message]]) -> Request:
-    """Questions in a row become one message, since many chat templates refuse roles that do not alternate."""
-    *messages, question = request.messages
-    for message in (*(message for exchange in history for message in exchange), question):
-        if not messages or messages[-1].role != message.role:
-            messages.append(message)
-        elif messages[-1].content != message.content:
-            messages[-1] = Message(message.role, f"{messages[-1].content}\n\n{message.content}")
-    return replace(request, messages=tuple(messages))
-
-
-async def _fitting(
-    history: list[list[Message]], request: Request, route: Route, scope: CallScope
-) -> list[list[Message]]:
-    """The newest exchanges that leave room for a reply, as the pre-flight stage counts."""
-    if not history:
-        return history
-    try:
-        target = await scope.first_target(route)
-    except CallError:
-        return history  # The call itself reports it.
-    served = target.info and (target.info.window or target.info.max_window)
-    if not (windows := [each for each in (target.settings.context_window, served) if each]):
-        return history
-    room = min(windows) - (request.max_tokens or min(min(windows) // 4, _TOKENS_FOR_REPLY))
-    while history:
-        whole = _with_history(request, history)
-        if (
-            whole.most_input_tokens() <= room
-            or await scope.service.stages.preflight.count(whole, target) <= room
-        ):
-            break
-        history = history[1:]
-    return history

@@ -10,24 +10,38 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any
 
 import click
-from msgspec import ValidationError, convert
 
 from forge.api import LoopThread
 from forge.call.scope import CallScope
-from forge.chat.events import ChatEvent, Done, Planned, Reasoning, SpecialistEvent, Text, ThinkingEvent
+from forge.chat.events import (
+    ChatEvent,
+    Done,
+    Planned,
+    Reasoning,
+    Restarted,
+    SpecialistEvent,
+    Text,
+    ThinkingEvent,
+)
 from forge.chat.turn import Turn
 from forge.commands.frame import Terminated
 from forge.core.errors import Problem, SetupError, UsageError, suggest
 from forge.core.text import one_line, printable
 from forge.pipeline.config import Config, check_served
 from forge.serve.catalogue import choices
-from forge.store.chats import ChatMessage, ChatStore, Fact, Prompt, Renaming, Status
+from forge.store.chat_records import ChatChange, ChatMessage, Fact, Prompt, Status
+from forge.store.chats import ChatStore, Conflict, NotFound
 
 _FACT = re.compile(r"(?P<key>[^=]+)=(?P<value>.+?)(?:\s+@(?P<confidence>\d*\.?\d+))?", re.DOTALL)
-_MARKS = {"stopped": "stopped", "cut": "cut at the length limit", "failed": "failed"}
+_MARKS = {
+    "stopped": "stopped",
+    "cut": "cut at the length limit",
+    "failed": "failed",
+    "replying": "still being written, in another window",
+    "interrupted": "interrupted: forge ended before the reply did",
+}
 
 
 def talk(state: ChatState) -> bool:
@@ -55,8 +69,7 @@ def talk(state: ChatState) -> bool:
 
 def _take(state: ChatState, line: str) -> bool:
     if line.startswith("/") and not line.startswith("//"):
-        _run_command(state, line)
-        return True
+        return _run_command(state, line) in (None, "complete")
     return not line.strip() or state.send(line.removeprefix("/")) == "complete"
 
 
@@ -79,13 +92,6 @@ def _read(*, prompted: bool) -> str | None:
     return None if text.strip() in ("/quit", "/exit") else text
 
 
-def _checked[T](given: Any, kind: type[T]) -> T:
-    try:
-        return convert(given, kind)
-    except ValidationError as error:
-        raise UsageError(str(error)) from None
-
-
 class ChatState:
     """The open chat and the user's picks."""
 
@@ -103,12 +109,15 @@ class ChatState:
         self.store = ChatStore(config.store_folder)
         self.chat: int | None = None
         """None until a new chat has its first message."""
+        self.unsent: str | None = None
+        """The last message, if it was not taken."""
 
-    def send(self, content: str) -> Status:
+    def send(self, content: str, replaces: int | None = None) -> Status:
         """Shows the reply as it comes. An interrupt stops it, and is raised again once it is kept."""
-        picks = {"model": self.model, "preset": self.preset, "agent": self.agent}
+        self.unsent = content if replaces is None else None
         events, view = SimpleQueue[ChatEvent | None](), _ReplyView()
-        turn = self._turn(_checked({"content": content, **picks}, Prompt), events)
+        prompt = Prompt(content, self.model, self.preset, self.agent, replaces)
+        turn = Turn(self.config, self.scope, self.chat, prompt, events.put)
 
         async def start() -> asyncio.Task[None]:
             task = asyncio.create_task(turn.run())
@@ -127,26 +136,43 @@ class ChatState:
             self.thread.wait(stop())
             while not events.empty() and (late := events.get()):
                 view.show(late)
+            self.chat = turn.chat
+            refusal = None if replying.cancelled() else replying.exception()
+            self.unsent = content if refusal and replaces is None else None
+        if isinstance(refusal, NotFound):
+            self.chat, self.unsent = None, content
+            raise UsageError(
+                "this chat was deleted in another window. /retry sends your message in a new one."
+            )
+        if refusal:
+            raise refusal
         return turn.reply.status
 
-    def _turn(self, prompt: Prompt, events: SimpleQueue[ChatEvent | None]) -> Turn:
-        chat = self.chat or self.store.begin().id
-        try:
-            turn = Turn(self.config, self.scope, chat, prompt, events.put)
-        except UsageError:
-            if self.chat is None:
-                self.store.delete(chat)
-            raise
-        self.chat = chat
-        return turn
+    def last_question(self) -> ChatMessage:
+        messages = self.store.messages(self.chat) if self.chat else []
+        if not (questions := [each for each in messages if each.role == "user"]):
+            raise UsageError("this chat has no messages yet")
+        return questions[-1]
+
+    def keep_picks(self) -> None:
+        if self.chat:
+            with suppress(NotFound):  # The next message says so.
+                self.store.change(
+                    self.chat, ChatChange(model=self.model, preset=self.preset, agent=self.agent)
+                )
 
 
-def _run_command(state: ChatState, line: str) -> None:
+def _run_command(state: ChatState, line: str) -> Status | None:
+    """The status of the reply, if the command asks for one."""
     name, _, argument = line[1:].strip().partition(" ")
     if name not in _COMMANDS:
         hint = f"{suggest(name, _COMMANDS, 'commands')} // starts a message with a slash."
         raise UsageError(Problem(f"unknown command '/{one_line(name, 40)}'", hint=hint))
-    _COMMANDS[name][0](state, argument.strip())
+    picks = state.model, state.preset, state.agent
+    status = _COMMANDS[name][0](state, argument.strip())
+    if picks != (state.model, state.preset, state.agent):
+        state.keep_picks()
+    return status
 
 
 def _help(state: ChatState, _: str) -> None:
@@ -188,13 +214,34 @@ def _agent(state: ChatState, switch: str) -> None:
     _say(f"Agent mode is {'on' if state.agent else 'off'}.", aside=True)
 
 
+def _retry(state: ChatState, _: str) -> Status:
+    if state.unsent:
+        return state.send(state.unsent)
+    question = state.last_question()
+    return state.send(question.content, question.id)
+
+
+def _edit(state: ChatState, text: str) -> Status:
+    if not text:
+        raise UsageError("write /edit, and then the message that is to replace your last one")
+    return state.send(text, state.last_question().id)
+
+
+def _remove(state: ChatState, argument: str) -> None:
+    if argument:
+        raise UsageError("/remove takes nothing after it: it removes your last message")
+    question = state.last_question()
+    state.store.remove(state.chat or 0, question.id)
+    _say(f"Removed '{one_line(question.content, 60)}' and its reply.", aside=True)
+
+
 def _chats(state: ChatState, _: str) -> None:
     for chat in state.store.chats():
         _say(f"{'*' if chat.id == state.chat else ' '} {chat.id}  {one_line(chat.title) or '(empty)'}")
 
 
 def _new(state: ChatState, _: str) -> None:
-    state.chat = None
+    state.chat = state.unsent = None
 
 
 def _number(text: str) -> int:
@@ -206,6 +253,7 @@ def _number(text: str) -> int:
 def _open(state: ChatState, number: str) -> None:
     chat = state.store.chat(_number(number))
     state.chat, state.model, state.preset, state.agent = chat.id, chat.model, chat.preset, chat.agent
+    state.unsent = None
     for message in state.store.messages(chat.id):
         _say(f"> {message.content}" if message.role == "user" else message.content)
         if message.role == "assistant":
@@ -215,7 +263,7 @@ def _open(state: ChatState, number: str) -> None:
 def _rename(state: ChatState, title: str) -> None:
     if state.chat is None:
         raise UsageError("this chat has no messages yet")
-    state.store.rename(state.chat, _checked({"title": title}, Renaming).title)
+    state.store.change(state.chat, ChatChange(title))
 
 
 def _delete(state: ChatState, number: str) -> None:
@@ -232,12 +280,14 @@ def _memories(state: ChatState, _: str) -> None:
 def _remember(state: ChatState, text: str) -> None:
     if not (match := _FACT.fullmatch(text)):
         raise UsageError("write /remember KEY = VALUE, and if you like a confidence, such as @0.8")
-    fact = {
-        "key": match["key"],
-        "value": match["value"].strip(),
-        "confidence": float(match["confidence"] or 1),
-    }
-    state.store.remember(_checked(fact, Fact))
+    fact = Fact(match["key"], match["value"].strip(), float(match["confidence"] or 1))
+    try:
+        state.store.remember(fact, may_replace=False)
+    except Conflict as held:
+        asks = sys.stdin.isatty()
+        _say(f"{held}. {'Replace it? [y/N]' if asks else 'It is replaced.'}", aside=True)
+        if not asks or (_read(prompted=True) or "").strip().lower() in ("y", "yes"):
+            state.store.remember(fact, may_replace=True)
 
 
 def _forget(state: ChatState, key: str) -> None:
@@ -247,10 +297,13 @@ def _forget(state: ChatState, key: str) -> None:
     state.store.forget(ids[key])
 
 
-_COMMANDS: dict[str, tuple[Callable[[ChatState, str], None], str, str]] = {
+_COMMANDS: dict[str, tuple[Callable[[ChatState, str], Status | None], str, str]] = {
     "model": (_model, "[NAME|-]", "List the models, pick one, or go back to the default"),
     "preset": (_preset, "[NAME|-]", "The same for presets"),
     "agent": (_agent, "[on|off]", "Answer with a planner and specialists"),
+    "retry": (_retry, "", "Ask your last message again, in place of its reply"),
+    "edit": (_edit, "TEXT", "Replace your last message, and ask again"),
+    "remove": (_remove, "", "Remove your last message and its reply"),
     "chats": (_chats, "", "List the chats"),
     "new": (_new, "", "Start a chat"),
     "open": (_open, "NUMBER", "Show a chat and carry it on"),
@@ -289,6 +342,8 @@ class _ReplyView:
                 self._stream(event.text, aside=False)
             case Reasoning() | ThinkingEvent():
                 self._stream(event.text, aside=True)
+            case Restarted():
+                self._note("The answer broke off, and begins again.")
             case Planned(plan) if not self._titles:
                 self._titles = [one_line(step["title"]) for step in plan["steps"]]
                 self._note(f"Plan: {one_line(plan['title'])}")

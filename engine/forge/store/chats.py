@@ -1,22 +1,26 @@
-"""Kept chats and memories: their records, which are also the console's JSON, and their SQLite file."""
+"""The SQLite file of chats and memories."""
 
+import asyncio
 import sqlite3
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
-from msgspec import Meta, Struct, json
+from msgspec import json, to_builtins
 
-from forge.core import limits
-from forge.core.errors import UsageError
+from forge.core.errors import SetupError, UsageError
 from forge.core.text import one_line
+from forge.store.chat_records import Chat, ChatChange, ChatMessage, Fact, Memory, Prompt
 from forge.store.database import Database
+from forge.store.locks import release, try_lock
 
-Title = Annotated[str, Meta(pattern=r"\S", max_length=limits.CHAT_NAME_CHARS)]
-Status = Literal["complete", "stopped", "cut", "failed"]
-_VERSION = 1
+_VERSION = 2
+_SECONDS_FOR_FILE = 10
+_SECONDS_FOR_CHAT = 2
+"""A reply that was just stopped needs a moment to be kept."""
 _TITLE_WIDTH = 60
 # AUTOINCREMENT, so that a page or a reply that holds a deleted id can never reach a newer row.
 _ID = "id INTEGER PRIMARY KEY AUTOINCREMENT"
@@ -28,88 +32,20 @@ _SCHEMA = (
     "INDEX messages_of_chat ON messages (chat)",
     f"TABLE memories ({_ID}, key TEXT NOT NULL UNIQUE, value TEXT NOT NULL, confidence REAL NOT NULL)",
 )
+# Not the loop's own threads, which a locked file would use up, and which look up the gateway's hosts.
+_THREADS = ThreadPoolExecutor(4, "chats")
 
 
-class Chat(Struct):
-    id: int
-    title: str
-    """Empty until it is renamed or has a message."""
-    updated: float
-    """Seconds since 1970."""
-    model: str | None = None
-    preset: str | None = None
-    agent: bool = False
-    """These three are as its last prompt had them."""
-
-
-class Renaming(Struct, forbid_unknown_fields=True):
-    title: Title
-
-
-class Prompt(Struct, forbid_unknown_fields=True):
-    content: Annotated[str, Meta(pattern=r"\S", max_length=limits.CHAT_MESSAGE_CHARS)]
-    model: str | None = None
-    preset: str | None = None
-    agent: bool = False
-
-
-class Spent(Struct):
-    """None where the server does not say."""
-
-    input_tokens: int | None
-    output_tokens: int | None
-    tokens_per_second: float | None
-    seconds: float
-
-
-class ChatError(Struct):
-    code: str
-    message: str
-
-
-class Work(Struct):
-    """One specialist's part in an agent's reply."""
-
-    number: int
-    """Its step in the plan, from 1."""
-    specialist: str
-    status: Literal["thinking", "reviewing", "completed", "failed", "stopped"] = "thinking"
-    thinking: str = ""
-    """Its reasoning, tool calls and text so far, as plain text."""
-    content: str = ""
-    html: str = ""
-
-
-class ChatMessage(Struct):
-    id: int
-    role: Literal["user", "assistant"]
-    content: str = ""
-    html: str = ""
-    """A reply's `content`, safe to put in a page. Every other field is plain text."""
-    reasoning: str = ""
-    status: Status = "complete"
-    error: ChatError | None = None
-    model: str | None = None
-    usage: Spent | None = None
-    plan: dict[str, Any] | None = None
-    """As in docs/how-to/use-tools-and-agents.md: title, overview, status and steps."""
-    work: list[Work] = []
-
-
-class Fact(Struct, forbid_unknown_fields=True):
-    key: Title
-    value: Annotated[str, Meta(pattern=r"\S", max_length=limits.MEMORY_CHARS)]
-    confidence: Annotated[float, Meta(ge=0, le=1)] = 1.0
-
-
-class Memory(Struct):
-    id: int
-    key: str
-    value: str
-    confidence: float
+def off_loop[T, *Ts](use: Callable[[*Ts], T], *arguments: *Ts) -> asyncio.Future[T]:
+    """Any use of a ChatStore may wait for a lock, so async code makes it through this."""
+    return asyncio.get_running_loop().run_in_executor(_THREADS, use, *arguments)
 
 
 class NotFound(UsageError):
+    pass
+
+
+class Conflict(UsageError):
     pass
 
 
@@ -134,9 +70,10 @@ class ChatStore:
 
         return self._transact(insert)
 
-    def rename(self, id: int, title: str) -> Chat:
+    def change(self, id: int, change: ChatChange) -> Chat:
         def update(db: sqlite3.Connection) -> Chat:
-            db.execute("UPDATE chats SET title = ? WHERE id = ?", (title.strip(), id))
+            for column, value in to_builtins(change).items():
+                db.execute(f"UPDATE chats SET {column} = ? WHERE id = ?", (value, id))
             return _find(db, id)
 
         return self._transact(update)
@@ -149,36 +86,66 @@ class ChatStore:
         self._transact(delete)
 
     def messages(self, chat: int) -> list[ChatMessage]:
-        rows = self._read("SELECT message FROM messages WHERE chat = ? ORDER BY id", chat)
-        return [json.decode(message, type=ChatMessage) for (message,) in rows]
+        found = self._transact(lambda db: _messages(db, chat))
+        if any(each.status == "replying" for each in found):
+            with self._lock(chat, 0) as is_free:
+                if is_free:
+                    return self._transact(lambda db: _settled(db, chat))
+        return found
 
-    def ask(self, id: int, prompt: Prompt) -> tuple[Chat, ChatMessage, ChatMessage]:
-        """Add a question and its empty reply, which counts as stopped until it is kept as something else."""
-        pair = ChatMessage(0, "user", prompt.content), ChatMessage(0, "assistant", status="stopped")
+    @contextmanager
+    def holding(self, chat: int) -> Iterator[None]:
+        """Whoever writes a reply holds its chat. The lock goes with a killed process, which shows its end."""
+        with self._lock(chat, _SECONDS_FOR_CHAT) as is_free:
+            if not is_free:
+                raise Conflict("a reply is still being written to this chat, in another window")
+            yield
 
-        def insert(db: sqlite3.Connection) -> Chat:
-            title = _find(db, id).title or one_line(prompt.content, _TITLE_WIDTH)
-            db.execute(
-                "UPDATE chats SET title = ?, updated = ?, model = ?, preset = ?, agent = ? WHERE id = ?",
-                (title, time.time(), prompt.model, prompt.preset, prompt.agent, id),
-            )
+    def ask(self, id: int, prompt: Prompt) -> tuple[Chat, list[ChatMessage]]:
+        """Adds a question and its empty reply to a chat that is held. They end the messages given."""
+        pair = [ChatMessage(0, "user", prompt.content), ChatMessage(0, "assistant", status="replying")]
+
+        def insert(db: sqlite3.Connection) -> tuple[Chat, list[ChatMessage]]:
+            before = _settled(db, id)
+            place = len(before) if prompt.replaces is None else _place(before, prompt.replaces)
+            _drop(db, before[place:])
             for message in pair:
                 message.id = db.execute("INSERT INTO messages VALUES (NULL, ?, '')", (id,)).lastrowid or 0
                 _write(db, message)
-            return _find(db, id)
+            picks = prompt.model, prompt.preset, prompt.agent
+            db.execute("UPDATE chats SET model = ?, preset = ?, agent = ? WHERE id = ?", (*picks, id))
+            after = before[:place] + pair
+            return _touched(db, id, before, after), after
 
-        return self._transact(insert), *pair
+        return self._transact(insert)
 
     def keep(self, message: ChatMessage) -> None:
-        self._transact(lambda db: _write(db, message))
+        if not self._transact(lambda db: _write(db, message)):
+            raise NotFound("the chat was deleted in another window")
+
+    def remove(self, id: int, question: int) -> None:
+        """Removes a question and its reply."""
+
+        def delete(db: sqlite3.Connection) -> None:
+            before = _settled(db, id)
+            place = _place(before, question)
+            pair = [before[place], *(each for each in before[place + 1 : place + 2] if each.role != "user")]
+            _drop(db, pair)
+            _touched(db, id, before, before[:place] + before[place + len(pair) :])
+
+        with self.holding(id):
+            self._transact(delete)
 
     def memories(self) -> list[Memory]:
         return [Memory(*row) for row in self._read("SELECT * FROM memories ORDER BY key")]
 
-    def remember(self, fact: Fact) -> Memory:
-        fields = fact.key.strip(), fact.value, fact.confidence
+    def remember(self, fact: Fact, may_replace: bool) -> Memory:
+        fields = fact.key, fact.value, fact.confidence
 
         def upsert(db: sqlite3.Connection) -> Memory:
+            old = db.execute("SELECT value FROM memories WHERE key = ?", fields[:1]).fetchone()
+            if old and not may_replace:
+                raise Conflict(f"the key '{fact.key}' already holds '{old[0]}'")
             db.execute(
                 "INSERT INTO memories VALUES (NULL, ?, ?, ?) ON CONFLICT (key)"
                 " DO UPDATE SET value = excluded.value, confidence = excluded.confidence",
@@ -189,24 +156,41 @@ class ChatStore:
         return self._transact(upsert)
 
     def revise(self, id: int, fact: Fact) -> Memory:
-        key = fact.key.strip()
+        key = fact.key
 
         def update(db: sqlite3.Connection) -> Memory:
             if db.execute("SELECT 1 FROM memories WHERE key = ? AND id != ?", (key, id)).fetchone():
                 raise UsageError(f"another memory has the key '{key}'")
             change = "UPDATE memories SET key = ?, value = ?, confidence = ? WHERE id = ?"
             if not db.execute(change, (key, fact.value, fact.confidence, id)).rowcount:
-                raise NotFound(f"there is no memory {id}")
+                raise NotFound("that memory has been deleted")
             return Memory(id, key, fact.value, fact.confidence)
 
         return self._transact(update)
 
     def forget(self, id: int) -> None:
         if not self._transact(lambda db: db.execute("DELETE FROM memories WHERE id = ?", (id,)).rowcount):
-            raise NotFound(f"there is no memory {id}")
+            raise NotFound("that memory has been deleted")
+
+    @contextmanager
+    def _lock(self, chat: int, seconds: float) -> Iterator[bool]:
+        file, deadline = self._path.with_name(f"chat-{chat}.lock"), time.monotonic() + seconds
+        try:
+            while not (lock := try_lock(file)) and time.monotonic() < deadline:
+                time.sleep(0.02)
+        except (OSError, sqlite3.Error) as error:
+            raise SetupError(f"cannot lock {file}: {error}") from None
+        try:
+            yield lock is not None
+        finally:
+            if lock is not None:
+                release(file, lock)
+
+    def _open(self) -> closing[Database]:
+        return closing(Database(self._path, _VERSION, _migrate, patience=_SECONDS_FOR_FILE))
 
     def _read(self, query: str, *values: object) -> list[Any]:
-        with closing(Database(self._path, _VERSION, _create_tables)) as file:
+        with self._open() as file:
             return file.read(query, values)
 
     def _transact[T](self, change: Callable[[sqlite3.Connection], T]) -> T:
@@ -215,13 +199,20 @@ class ChatStore:
             return change(db)
 
         # Closing also empties the write-ahead log, which would keep deleted text.
-        with closing(Database(self._path, _VERSION, _create_tables)) as file:
+        with self._open() as file:
             return file.write(erasing)
 
 
-def _create_tables(db: sqlite3.Connection, _: int) -> None:
-    for part in _SCHEMA:
-        db.execute(f"CREATE {part}")
+def _migrate(db: sqlite3.Connection, version: int) -> None:
+    if version == 0:
+        for part in _SCHEMA:
+            db.execute(f"CREATE {part}")
+        return
+    # Version 1 kept an agent's stopped step as not yet begun.
+    for (data,) in db.execute("SELECT message FROM messages").fetchall():
+        if (message := json.decode(data, type=ChatMessage)).plan:
+            message.stop_work()
+            _write(db, message)
 
 
 def _as_chat(row: tuple[int, str, float, str | None, str | None, int]) -> Chat:
@@ -230,9 +221,45 @@ def _as_chat(row: tuple[int, str, float, str | None, str | None, int]) -> Chat:
 
 def _find(db: sqlite3.Connection, id: int) -> Chat:
     if (row := db.execute("SELECT * FROM chats WHERE id = ?", (id,)).fetchone()) is None:
-        raise NotFound(f"there is no chat {id}")
+        raise NotFound(f"chat {id} has been deleted, or never existed")
     return _as_chat(row)
 
 
-def _write(db: sqlite3.Connection, message: ChatMessage) -> None:
-    db.execute("UPDATE messages SET message = ? WHERE id = ?", (json.encode(message), message.id))
+def _messages(db: sqlite3.Connection, chat: int) -> list[ChatMessage]:
+    rows = db.execute("SELECT message FROM messages WHERE chat = ? ORDER BY id", (_find(db, chat).id,))
+    return [json.decode(message, type=ChatMessage) for (message,) in rows]
+
+
+def _settled(db: sqlite3.Connection, chat: int) -> list[ChatMessage]:
+    """The messages of a chat that we hold, so that nobody can still be writing one."""
+    found = _messages(db, chat)
+    for message in found:
+        if message.status == "replying":
+            message.status = "interrupted"
+            message.stop_work()
+            _write(db, message)
+    return found
+
+
+def _place(messages: list[ChatMessage], question: int) -> int:
+    for place, message in enumerate(messages):
+        if (message.id, message.role) == (question, "user"):
+            return place
+    raise Conflict("that message is no longer in this chat")
+
+
+def _touched(db: sqlite3.Connection, id: int, before: list[ChatMessage], after: list[ChatMessage]) -> Chat:
+    """A title that was taken from the first message follows it."""
+    old, new = (one_line(each[0].content, _TITLE_WIDTH) if each else "" for each in (before, after))
+    db.execute("UPDATE chats SET title = ? WHERE id = ? AND title IN ('', ?)", (new, id, old))
+    db.execute("UPDATE chats SET updated = ? WHERE id = ?", (time.time(), id))
+    return _find(db, id)
+
+
+def _drop(db: sqlite3.Connection, messages: list[ChatMessage]) -> None:
+    db.executemany("DELETE FROM messages WHERE id = ?", [(each.id,) for each in messages])
+
+
+def _write(db: sqlite3.Connection, message: ChatMessage) -> bool:
+    change = "UPDATE messages SET message = ? WHERE id = ?"
+    return bool(db.execute(change, (json.encode(message), message.id)).rowcount)

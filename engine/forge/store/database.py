@@ -35,15 +35,18 @@ class Database:
         *,
         create: bool = True,
         repairs: Sequence[str] = (),
+        patience: float = 60,
     ) -> None:
         """It lives in memory if it has no path or, without `create`, if it is not there.
 
         `repairs` are statements that make its tables agree again after damage has lost some rows.
+        `patience` is how many seconds it waits for another's lock.
         """
         self.path = path or _IN_MEMORY
         self._version = version
         self._migrate = migrate
         self._repairs = repairs
+        self._patience = patience
         with self.reporting("open"):
             if path and create:
                 create_private(path)
@@ -83,7 +86,7 @@ class Database:
     def _open(self) -> None:
         place = self.path if self.path.exists() else _IN_MEMORY
         db = self.connection = sqlite3.connect(
-            place, timeout=60, isolation_level=None, check_same_thread=False
+            place, timeout=self._patience, isolation_level=None, check_same_thread=False
         )
         # WAL needs memory that all its users share, which machines on a network do not have.
         mode, sync = ("TRUNCATE", "FULL") if is_on_network(place) else ("WAL", "NORMAL")

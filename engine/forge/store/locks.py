@@ -20,27 +20,31 @@ async def turn(store: Database, name: object, rival: str, stopping: asyncio.Even
     """Gives False if `stopping` was set before the lock was free."""
     file = store.path.with_name(f"{digest(name).hex()[:16]}.lock")
     with store.reporting("lock"):
-        if not (lock := _try_lock(file)):
+        if not (lock := try_lock(file)):
             log.info("%s; waiting for it to end, so that nothing is bought twice.", rival)
         while not (lock or stopping.is_set()):
             await asyncio.sleep(_SECONDS_BETWEEN_TRIES)
-            lock = _try_lock(file)
+            lock = try_lock(file)
     try:
         yield lock is not None
     finally:
         if lock is not None:
-            with suppress(OSError):
-                file.unlink()
-            lock.close()
+            release(file, lock)
 
 
-def _try_lock(file: Path) -> sqlite3.Connection | None:
+def release(file: Path, lock: sqlite3.Connection) -> None:
+    with suppress(OSError):
+        file.unlink()
+    lock.close()
+
+
+def try_lock(file: Path) -> sqlite3.Connection | None:
     """SQLite's lock works on every platform, and between threads as between processes."""
     create_private(file)
     lock = None
     try:
         before = file.stat()
-        lock = sqlite3.connect(file, timeout=0, isolation_level=None)
+        lock = sqlite3.connect(file, timeout=0, isolation_level=None, check_same_thread=False)
         lock.executescript("PRAGMA journal_mode = OFF; BEGIN IMMEDIATE")
         if file.stat().st_ino == before.st_ino:  # Else its last holder has just deleted it.
             return lock

@@ -166,7 +166,10 @@ class AgentRun:
                 await self._carry_out(plan, step)
             with _naming("the final answer"):
                 prompt = prompts.conclusion(self._goal, self._artifacts)
-                answer = await roles.answer(context, _messages(self._planner_system, prompt))
+                updates = ThinkingEvents(self._emit, "answer-update") if context.observed else None
+                answer = await roles.answer(
+                    context, _messages(self._planner_system, prompt), on_event=updates
+                )
         except CallError as error:
             if plan:
                 plan.status = _status_after(error)
@@ -238,10 +241,10 @@ def _shown(error: CallError) -> dict[str, str]:
 
 
 class ThinkingEvents:
-    """Turns a specialist's streamed replies into `specialist-thinking-update` events."""
+    """Turns a role's streamed replies into events of one type."""
 
-    def __init__(self, emit: Callable[..., None]) -> None:
-        self._emit = emit
+    def __init__(self, emit: Callable[..., None], type: str = "specialist-thinking-update") -> None:
+        self._emit = partial(emit, type)
         self._turn = 1
         self._blocks: dict[int, BlockStart] = {}
         self._is_retry = False
@@ -254,7 +257,6 @@ class ThinkingEvents:
             case TextDelta() | ReasoningDelta() | ToolCallDelta():
                 block = self._blocks[event.index]
                 self._emit(
-                    "specialist-thinking-update",
                     turn=self._turn,
                     block=block.index,
                     kind=block.kind,
