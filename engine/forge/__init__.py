@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from forge.core import limits
 from forge.core.aggregates import Aggregate
 from forge.core.chat import (
+    Document,
     Effort,
     FinishReason,
     Image,
@@ -112,6 +113,7 @@ __all__ = [
     "Decision",
     "Dialect",
     "Discovery",
+    "Document",
     "Effort",
     "Embedder",
     "Endpoint",

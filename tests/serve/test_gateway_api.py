@@ -2,107 +2,25 @@
 
 import base64
 import json
-import re
 import socket
-import subprocess
-import sys
-from contextlib import ExitStack
-from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
 import anthropic
 import openai
 import pytest
+from gateways import (
+    CITY,
+    HELLO,
+    MODELS,
+    ODD_NAME,
+    PNG,
+    assert_turn_came_back,
+    each_dialect,
+    each_mode,
+    weather_calls,
+)
 
-from forge.testing import Answer, Cut, Failure, FakeServer, Stall, StreamError, ToolCall, Usage
-
-KINDS = {"openai": "generic", "anthropic": "anthropic", "ollama": "ollama"}
-MODELS = {"openai": "plain", "anthropic": "claude-haiku-4-5", "ollama": "qwen3:8b"}
-ODD_NAME = "模型 100%\r\nx-injected: 1"
-HELLO = [{"role": "user", "content": "Hello"}]
-CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
-PNG = base64.b64encode(b"\x89PNG\r\n\x1a\n" + bytes(24)).decode()
-
-each_dialect = pytest.mark.parametrize("dialect", KINDS)
-each_mode = pytest.mark.parametrize("stream", [False, True], ids=["blocking", "streamed"])
-
-
-@pytest.fixture(scope="module")
-def shared(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("gateway")
-    with ExitStack() as stack:
-        servers, endpoints = {}, {}
-
-        def add(name, model, kind="generic", **keys):
-            servers[name] = stack.enter_context(FakeServer(kind=kind, models=[model]))
-            endpoints[name] = {"url": servers[name].url, "models": [model], "retries": 0, **keys}
-
-        for dialect, kind in KINDS.items():
-            add(dialect, MODELS[dialect], kind, api=dialect)
-        add("odd", ODD_NAME)
-        add("single", "single", max_concurrent=1)
-        add("impatient", "impatient", max_concurrent=1, timeout={"idle": 1})
-        add("spare", "spare")
-        failing = [f"failing{number}" for number in range(16)]  # Each has a breaker of its own.
-        servers["failing"] = stack.enter_context(FakeServer(models=failing))
-        endpoints["failing"] = {"url": servers["failing"].url, "models": failing, "retries": 0}
-        models = {name: {"fallback": ["spare"]} for name in failing}
-        (folder / "forge.yaml").write_text(
-            json.dumps({"endpoints": endpoints, "models": models}, ensure_ascii=False)
-        )
-        command = [sys.executable, "-m", "forge", "serve", "forge.yaml", "--port", "0"]
-        log = folder / "log.txt"
-        process = subprocess.Popen(command, cwd=folder, stderr=stack.enter_context(log.open("w")))
-        stack.enter_context(process)
-        stack.callback(process.kill)
-        while not (found := re.search(r"Serving on (http://\S+)", log.read_text())):
-            with pytest.raises(subprocess.TimeoutExpired):
-                process.wait(0.02)
-        url = found[1].rstrip("/")
-        yield SimpleNamespace(
-            url=url,
-            servers=servers,
-            failing=iter(failing),
-            openai=stack.enter_context(openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)),
-            anthropic=stack.enter_context(anthropic.Anthropic(base_url=url, api_key="none", max_retries=0)),
-            http=stack.enter_context(openai.DefaultHttpxClient(base_url=url, timeout=60)),
-        )
-        assert "Traceback" not in log.read_text()
-
-
-@pytest.fixture
-def scripted(shared):
-    def scripted(name, *answers):
-        server, waiting = shared.servers[name], list(answers)
-        server.script = lambda call: waiting.pop(0) if len(waiting) > 1 else waiting[0]
-        return server
-
-    return scripted
-
-
-@pytest.fixture
-def complete(shared):
-    def complete(stream, model="plain", messages=HELLO, **fields):
-        completions = shared.openai.chat.completions
-        if not stream:
-            return completions.create(model=model, messages=messages, **fields)
-        options = {"include_usage": True}
-        with completions.stream(model=model, messages=messages, stream_options=options, **fields) as events:
-            return events.until_done().current_completion_snapshot
-
-    return complete
-
-
-@pytest.fixture
-def message(shared):
-    def message(stream, model="plain", messages=HELLO, **fields):
-        fields |= {"model": model, "messages": messages, "max_tokens": 2000}
-        if not stream:
-            return shared.anthropic.messages.create(**fields)
-        with shared.anthropic.messages.stream(**fields) as events:
-            return events.get_final_message()
-
-    return message
+from forge.testing import Answer, Cut, Failure, Stall, StreamError, ToolCall, Usage
 
 
 @pytest.fixture(params=["openai", "anthropic"])
@@ -118,28 +36,6 @@ def text_of(request, complete, message):
         return "".join(block.text for block in message(stream, model, **fields).content)
 
     return text_of
-
-
-def weather_calls():
-    calls = [ToolCall("weather", {"city": "Zürich"}), ToolCall("weather", {"city": "東京"})]
-    return Answer(
-        "Looking.", "Two cities.", calls, signature="sig+/=", redacted_reasoning="hidden", chunk_size=3
-    )
-
-
-def assert_turn_came_back(dialect, sent):
-    assert "forge_" not in json.dumps(sent)
-    turn = sent["messages"][1]
-    if dialect == "anthropic":
-        assert {"type": "thinking", "thinking": "Two cities.", "signature": "sig+/="} in turn["content"]
-        assert {"type": "redacted_thinking", "data": "hidden"} in turn["content"]
-        ids = [block["id"] for block in turn["content"] if block["type"] == "tool_use"]
-        results = [(block["tool_use_id"], block["content"]) for block in sent["messages"][2]["content"]]
-    else:
-        assert turn["thinking" if dialect == "ollama" else "reasoning_content"] == "Two cities."
-        ids = [call["id"] for call in turn["tool_calls"]]
-        results = [(each["tool_call_id"], each["content"]) for each in sent["messages"][2:]]
-    assert results == list(zip(ids, ["Zürich", "東京"], strict=True))
 
 
 @each_dialect
@@ -253,12 +149,17 @@ TOOL = {"type": "function", "function": {"name": "weather"}}
     ("path", "fields", "named"),
     [
         ("chat/completions", {"n": 2}, "`n`"),
-        ("chat/completions", {"logprobs": True}, "logprobs"),
+        ("chat/completions", {"model": MODELS["anthropic"], "logprobs": True}, "logprobs"),
+        ("chat/completions", {"top_logprobs": 2}, "top_logprobs"),
+        ("chat/completions", {"model": MODELS["ollama"], "logit_bias": {"7": 1}}, "logit_bias"),
+        ("chat/completions", {"model": "gpt-4.1", "chat_template_kwargs": {"a": 1}}, "chat_template_kwargs"),
+        ("chat/completions", {"model": MODELS["ollama"], "chat_template_kwargs": {"a": 1}}, "chat_template"),
+        ("chat/completions", {"model": "llama", "verbosity": "low"}, "verbosity"),
+        ("chat/completions", {"model": "llama", "reasoning_effort": "max"}, "reasoning_effort"),
+        ("chat/completions", {"web_search_options": {}}, "web_search_options"),
         ("chat/completions", {"temprature": 1}, "temprature"),
         ("chat/completions", {"max_tokens": 0}, "max_tokens"),
         ("chat/completions", {"messages": []}, "messages"),
-        ("chat/completions", {"messages": [HELLO[0] | {"name": "Ann"}]}, "`name`"),
-        ("chat/completions", {"tools": [TOOL], "parallel_tool_calls": False}, "parallel_tool_calls"),
         ("chat/completions", {"tool_choice": TOOL}, "tool_choice"),
         ("chat/completions", {"model": MODELS["anthropic"], "seed": 1}, "seed"),
         (
@@ -272,7 +173,8 @@ TOOL = {"type": "function", "function": {"name": "weather"}}
             "KB",
         ),
         ("messages", {"container": "one"}, "container"),
-        ("messages", {"messages": [{"role": "user", "content": [{"type": "document"}]}]}, "document"),
+        ("messages", {"inference_geo": "us"}, "inference_geo"),
+        ("messages", {"thread": {"type": "create"}}, "thread"),
         ("messages", {"output_config": {"format": {"type": "json_schema", "schema": {"type": 1}}}}, "schema"),
     ],
 )

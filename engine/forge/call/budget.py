@@ -51,6 +51,13 @@ class Budget:
                 raise _unbounded("the request needs max_tokens")
             for key in RAISING_THE_COST.intersection(request.extra_body or ()):
                 raise _unbounded(f"the request may not set '{key}'")
+            if request.extras and "prediction" in request.extras:  # What is rejected of it is billed too.
+                raise _unbounded("the request may not set 'prediction'")
+        if "usd" in self._ceilings and request.extras:
+            if request.extras.get("service_tier") not in (None, "default", "flex"):
+                raise _unbounded("the request may not set a dearer 'service_tier'")
+            if "inference_geo" in request.extras:
+                raise _unbounded("the request may not set 'inference_geo', which has its own prices")
         if "usd" in self._ceilings and target.settings.price is None:
             raise _unbounded(f"'{target.model}' needs a price in the gateway's file")
 

@@ -45,6 +45,7 @@ class ReplyReader:
         "_body",
         "_dialect",
         "_listener",
+        "_lists_tokens",
         "_scrubber",
         "_settings",
         "_target",
@@ -62,6 +63,7 @@ class ReplyReader:
         request: Request,
     ) -> None:
         self._body = _VectorBody(request) if request.purpose else None
+        self._lists_tokens = request.top_logprobs is not None
         self._dialect = dialect
         self._target = target
         self._settings = settings
@@ -105,6 +107,8 @@ class ReplyReader:
         if finish and finish.model and finish.model != target.model:
             _check_model(finish.model, target)
         reply.model, reply.endpoint = target.model, target.endpoint.id
+        if finish and self._lists_tokens:
+            reply.tokens = finish.tokens
         return _without_keys(reply, target.endpoint.keys) if target.endpoint.keys else reply
 
     def _vectors(self, body: _VectorBody) -> Reply:
@@ -185,7 +189,8 @@ def _without_keys(reply: Reply, keys: Sequence[str]) -> Reply:
     encoded = json.encode(reply).lower()
     if not any(key.encode().lower() in encoded for key in keys):
         return reply
-    return convert(_scrubbed_data(to_builtins(reply), keys), Reply)
+    # Its tokens would spell the key in pieces.
+    return convert(_scrubbed_data(to_builtins(replace(reply, tokens=())), keys), Reply)
 
 
 def _scrubbed_data(value: Any, keys: Sequence[str]) -> Any:

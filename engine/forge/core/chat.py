@@ -18,11 +18,22 @@ _TOKENS_PER_MESSAGE = 16
 _TOKENS_PER_REQUEST = 64
 _TOKENS_FOR_TOOL_USE = 768
 _MOST_TOKENS_PER_IMAGE = 50_000
+_MOST_TOKENS_PER_DOCUMENT = 1_000_000  # A small file can hold enough pages to fill any window.
 
 
-class Image(Struct, frozen=True):
+class Image(Struct, frozen=True, omit_defaults=True):
     media_type: str
     data: bytes
+    detail: str | None = None
+    """How finely to look, for a server that offers the choice."""
+
+
+class Document(Struct, frozen=True, omit_defaults=True):
+    """A PDF, for a model that reads its pages itself."""
+
+    media_type: str
+    data: bytes
+    name: str | None = None
 
 
 class ToolSpec(Struct, frozen=True):
@@ -59,6 +70,9 @@ class Message(Struct, frozen=True, omit_defaults=True):
     tool_call_id: str | None = None
     is_error: bool = False
     """A tool's result that reports a failure."""
+    name: str | None = None
+    """A label for the speaker."""
+    documents: tuple[Document, ...] = ()
 
 
 class Request(Struct, frozen=True, omit_defaults=True):
@@ -82,7 +96,7 @@ class Request(Struct, frozen=True, omit_defaults=True):
     """`auto`, `none`, `required` or a tool's name."""
     extra_body: dict[str, Any] | None = None
     optional: tuple[str, ...] = ()
-    """Fields that came from a preset, which are left out where a server refuses them."""
+    """A preset's fields and a client's labels, which are left out where a server refuses them."""
     shared_prefix: int = 0
     """How many leading characters of the messages' content other waiting requests share."""
     logprobs: bool | None = None
@@ -91,6 +105,10 @@ class Request(Struct, frozen=True, omit_defaults=True):
     """None for chat. Otherwise each user message is a text, and a reranker's query is the system message."""
     dimensions: int | None = None
     """How many numbers each vector is to have."""
+    top_logprobs: int | None = None
+    """With `logprobs`: the reply is to list its tokens, each with this many of the likeliest."""
+    extras: dict[str, Any] | None = None
+    """A gateway client's other settings, by their names in chat completions. Each is sent or refused."""
 
     @property
     def texts(self) -> list[str]:
@@ -103,6 +121,8 @@ class Request(Struct, frozen=True, omit_defaults=True):
         for message in self.messages:
             total += _TOKENS_PER_MESSAGE + _byte_length(message.content)
             total += len(message.images) * _MOST_TOKENS_PER_IMAGE
+            if message.documents:
+                total += len(message.documents) * _MOST_TOKENS_PER_DOCUMENT
             for call in message.tool_calls:
                 total += _TOKENS_PER_MESSAGE + _byte_length(call.name + call.arguments)
             for thought in message.thoughts:
@@ -157,6 +177,8 @@ class Reply(Struct, omit_defaults=True):
     """For each text of a request with a `purpose`: its vector or score, as little-endian 32-bit floats."""
     weights: str | None = None
     """With vectors: the kind of server and its mark for the model's weights, if it has one."""
+    tokens: tuple[dict[str, Any], ...] = ()
+    """With `top_logprobs`: the server's entry for each token, in OpenAI's form."""
 
     @property
     def reasoning(self) -> str:

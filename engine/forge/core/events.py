@@ -61,6 +61,8 @@ class Finish(Struct):
     """The model that the server says answered."""
     logprob: float | None = None
     """The sum over the reply's tokens, if the server gave them."""
+    tokens: tuple[dict[str, Any], ...] = ()
+    """The entries that `logprob` is the sum of."""
 
 
 StreamEvent = BlockStart | TextDelta | ReasoningDelta | ToolCallDelta | BlockEnd | UsageReport | Finish

@@ -42,6 +42,7 @@ class PartialReply:
         self.usage: Usage | None = None
         self.reason: FinishReason = "stop"
         self.logprob: float | None = None
+        self.tokens: list[dict[str, Any]] = []
         self.is_complete = False
         """The server has said that the reply is over. A body that ends before this is an error."""
         self._reasons = reasons or FinishReasons()
@@ -54,6 +55,7 @@ class PartialReply:
     def note_logprobs(self, tokens: Any) -> None:
         """`tokens` is a list of objects with a `logprob`. Anything else is ignored."""
         for token in tokens if isinstance(tokens, list) else ():
+            self.tokens.append(token)
             value = token.get("logprob") if isinstance(token, dict) else None
             # One token with no figure leaves the whole reply with none.
             self.logprob = (self.logprob or 0) + (value if isinstance(value, int | float) else math.nan)
@@ -128,7 +130,8 @@ class JsonTranslator:
         logprob = reply.logprob
         if logprob is not None:
             logprob = None if math.isnan(logprob) else max(logprob, _LEAST_LOGPROB)
-        events.append(Finish("tool_calls" if called else reply.reason, reply.model, logprob))
+        tokens = () if logprob is None else tuple(reply.tokens)
+        events.append(Finish("tool_calls" if called else reply.reason, reply.model, logprob, tokens))
         return events
 
     def _read_last(self, payload: bytes) -> None:

@@ -59,6 +59,7 @@ class HttpError(Exception):
         code: str | None = None,
         param: str | None = None,
         headers: dict[str, str] | None = None,
+        details: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(message)
         self.status = status
@@ -66,6 +67,8 @@ class HttpError(Exception):
         self.code = code
         self.param = param
         self.headers = headers or {}
+        self.details = details
+        """For Anthropic's shape, which has no `code`."""
 
 
 def error_response(request: web.Request, error: Exception) -> web.Response:
@@ -83,7 +86,8 @@ def error_body(request: web.Request, error: Exception) -> dict[str, Any]:
     message = message.encode(errors="backslashreplace").decode()  # It may quote bytes that were not UTF-8.
     if request.path.startswith("/v1/messages") or "anthropic-version" in request.headers:
         kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-        return {"type": "error", "error": {"type": kind, "message": message}}
+        details = {"details": failure.details} if failure.details else {}
+        return {"type": "error", "error": {"type": kind, "message": message, **details}}
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     return {"error": {"message": message, "type": kind, "param": failure.param, "code": failure.code}}
 

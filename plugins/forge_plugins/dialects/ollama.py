@@ -29,7 +29,7 @@ from forge.dialects import (
     key_headers,
     native_url,
 )
-from forge_plugins.dialects import prompting, vectors
+from forge_plugins.dialects import extras, prompting, vectors
 from forge_plugins.dialects.learning import (
     Refusals,
     Refused,
@@ -89,12 +89,15 @@ def _build_request(request: Request, target: Target, refused: Refused) -> HttpRe
         controls["tools"] = [prompting.function_spec(tool) for tool in tools]
     if request.logprobs:
         controls["logprobs"] = True
+        if request.top_logprobs:
+            controls["top_logprobs"] = request.top_logprobs
 
+    extras.check_documents(request, target, "ollama")
     messages = prompting.with_notes(request.messages, notes, refused)
     endpoint = target.endpoint
     body = {"model": target.model, "messages": _messages(messages), **controls}
     body["stream"] = prompting.streams(request, target)
-    body = prompting.merged(body, request.extra_body)
+    body = extras.with_extras(body, request, target, "ollama")
     return HttpRequest(
         native_url(endpoint, "api/chat"),
         key_headers(endpoint, "ollama"),

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import json, structs
 
-from forge import Effort, Image, Message, Request, Target, ToolCall, ToolSpec
+from forge import Document, Effort, Image, Message, Request, Target, ToolCall, ToolSpec
 from forge.dialects import BAD_JSON
 from forge_plugins.dialects.learning import Refused, leave_out
 
@@ -108,8 +108,12 @@ def result_text(message: Message) -> str:
     return message.content
 
 
-def base64_of(image: Image) -> str:
-    return b64encode(image.data).decode()
+def base64_of(file: Image | Document) -> str:
+    return b64encode(file.data).decode()
+
+
+def data_url(file: Image | Document) -> str:
+    return f"data:{file.media_type};base64,{base64_of(file)}"
 
 
 def own_signature(signature: Any, api: str) -> dict[str, Any]:

@@ -20,8 +20,11 @@ from forge.runs.tasks import UnknownTask
 from forge.serve.errors import HttpError, error_body
 from forge.serve.gateway.checks import ReplyChecks, compiled
 from forge.serve.gateway.completions import CompletionWriter, read_completion
-from forge.serve.gateway.messages import MessageWriter, read_message
+from forge.serve.gateway.embeddings import embeddings_reply, read_embeddings
+from forge.serve.gateway.messages import read_message
+from forge.serve.gateway.messages.writer import MessageWriter
 from forge.serve.gateway.protocol import ClientRequest, ReplyWriter
+from forge.serve.gateway.responses import read_response
 from forge.serve.host import HOST, Host
 
 _SCHEMAS_KEPT = 64
@@ -31,6 +34,8 @@ _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X
 def install(app: web.Application) -> None:
     gateway = _Gateway(app[HOST])
     app.router.add_post("/v1/chat/completions", gateway.chat_completions)
+    app.router.add_post("/v1/responses", gateway.responses)
+    app.router.add_post("/v1/embeddings", gateway.embeddings)
     app.router.add_post("/v1/messages", gateway.messages)
     app.router.add_post("/v1/messages/count_tokens", gateway.count_tokens)
     app.router.add_post("/v1/tasks/{id}", _task)
@@ -44,6 +49,15 @@ class _Gateway:
     async def chat_completions(self, request: web.Request) -> web.StreamResponse:
         asked = read_completion(await request.read())
         return await self._answer(request, asked, CompletionWriter(asked))
+
+    async def responses(self, request: web.Request) -> web.StreamResponse:
+        return await self._answer(request, *read_response(await request.read()))
+
+    async def embeddings(self, request: web.Request) -> web.Response:
+        body, texts = read_embeddings(await request.read())
+        await self._host.admission.check(body.model)
+        reply = await self._host.calls.live(texts, Route(body.model, pinned=True))
+        return _response(embeddings_reply(body, texts, reply), reply.endpoint, reply.model)
 
     async def messages(self, request: web.Request) -> web.StreamResponse:
         return await self._answer(request, read_message(await request.read()), MessageWriter())
@@ -62,7 +76,7 @@ class _Gateway:
             reply, speed = await self._call(asked, None)
             reply.text = checks.checked_text(reply)
             return _response(writer.whole(reply, speed), reply.endpoint, reply.model)
-        stream = _ReplyStream(request, writer, wants_json=asked.request.schema is not None)
+        stream = _ReplyStream(request, writer, asked)
         try:
             reply, speed = await self._call(asked, stream)
             await stream.finish(reply, checks, speed)
@@ -82,6 +96,10 @@ class _Gateway:
             return partial(stream.send, target) if stream else None
 
         reply = await self._host.calls.live(asked.request, await self._route(asked), listen)
+        if len(reply.tool_calls) > 1 and asked.allows_one_call:
+            # A model writes its calls in turn, so this is the reply of a server that stops after the first.
+            reason = "tool_calls" if reply.finish_reason == "length" else reply.finish_reason
+            reply = replace(reply, tool_calls=reply.tool_calls[:1], finish_reason=reason)
         return reply, round(reply.usage.output_tokens / (perf_counter() - sent), 2) if reply.usage else 0
 
     async def _route(self, asked: ClientRequest) -> Route:
@@ -117,16 +135,19 @@ async def _task(request: web.Request) -> web.Response:
 class _ReplyStream:
     """Sends a reply as it comes. Nothing goes out before the first content, not even the status."""
 
-    def __init__(self, request: web.Request, writer: ReplyWriter, wants_json: bool) -> None:
+    def __init__(self, request: web.Request, writer: ReplyWriter, asked: ClientRequest) -> None:
         self._request = request
         self._writer = writer
-        self._json = _JsonText() if wants_json else None
+        self._json = None if asked.request.schema is None else _JsonText()
+        self._first_call = _FirstCall() if asked.allows_one_call else None
         self.response = web.StreamResponse(headers=_HEADERS)
 
     async def send(self, target: Target, events: list[StreamEvent]) -> None:
         """It waits for a slow client, so the endpoint's timeouts end a call that nobody reads."""
         if self._json is not None:
             events = [event for event in events if self._json.passes(event)]
+        if self._first_call is not None:
+            events = [event for event in events if self._first_call.passes(event)]
         if self.response.prepared or any(map(_is_content, events)):
             start = await self._begin(target.endpoint.id, target.model)
             if frames := start + self._writer.events(events):
@@ -178,6 +199,21 @@ class _JsonText:
             return False
         self.sent.append(event.text)
         return True
+
+
+class _FirstCall:
+    """Leaves out every tool call but the first."""
+
+    def __init__(self) -> None:
+        self._has_begun = False
+        self._later: set[int] = set()
+
+    def passes(self, event: StreamEvent) -> bool:
+        if isinstance(event, BlockStart) and event.kind == "tool-call":
+            if self._has_begun:
+                self._later.add(event.index)
+            self._has_begun = True
+        return getattr(event, "index", None) not in self._later
 
 
 def _is_content(event: StreamEvent) -> bool:

@@ -25,6 +25,7 @@ class ReplyChecks:
     def __init__(self, asked: ClientRequest, compile: Compile) -> None:
         request = asked.request
         self._choice = request.tool_choice
+        self._wants_logprobs = request.logprobs
         self._schema = None if request.schema is None else _usable(request.schema, "schema", compile)
         self._arguments = {
             tool.name: _usable(tool.parameters, "strict", compile)
@@ -34,6 +35,9 @@ class ReplyChecks:
 
     def checked_text(self, reply: Reply) -> str:
         """The text to hand over. Raises CallError for a fault that the finish reason does not show."""
+        if self._wants_logprobs and reply.text and not (reply.tokens or reply.tool_calls):
+            lack = f"{reply.model} on {reply.endpoint} gave no log probabilities, which `logprobs` asks for"
+            raise CallError(ErrorCode.INVALID_OUTPUT, lack)
         if reply.finish_reason in ("length", "refusal"):
             return reply.text
         if fault := fault_in(reply, allow_truncated=False):

@@ -1,32 +1,48 @@
 """OpenAI's protocol: reads the body of `POST /v1/chat/completions`, and writes the reply or its chunks."""
 
 import time
+from collections.abc import Sequence
 from secrets import token_hex
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, json
 
-from forge.core.chat import Effort, Image, Message, Reply, Request, Thought, ToolCall, ToolSpec, Usage
+from forge.core.chat import Message, Reply, Request, Thought, ToolCall, Usage
 from forge.core.events import BlockEnd, BlockStart, ReasoningDelta, StreamEvent, TextDelta, ToolCallDelta
+from forge.serve.gateway.content import (
+    Conversation,
+    OpenAIPart,
+    Piece,
+    RefusalPart,
+    content_of,
+    document_from,
+    image_at,
+)
+from forge.serve.gateway.extras import AnyEffort, OpenAIBody, TopCount, with_extras, within_range
 from forge.serve.gateway.protocol import (
     ClientRequest,
     Count,
     ModelName,
     RequestPart,
     decoded,
-    image_from,
+    described,
+    listed_tokens,
     only_defaults,
     packed,
     refuse,
     tool_choice_among,
+    tool_spec,
     unpacked,
 )
 
 _REASONS = {"stop": "stop", "length": "length", "tool_calls": "tool_calls", "refusal": "content_filter"}
 
 
-class _Text(RequestPart, tag="text"):
+class _Text(OpenAIPart, tag="text"):
     text: str
+
+    def pieces(self) -> Sequence[Piece]:
+        return (self.text,)
 
 
 class _ImageUrl(RequestPart):
@@ -34,8 +50,23 @@ class _ImageUrl(RequestPart):
     detail: str | None = None
 
 
-class _Image(RequestPart, tag="image_url"):
+class _Image(OpenAIPart, tag="image_url"):
     image_url: _ImageUrl
+
+    def pieces(self) -> Sequence[Piece]:
+        return (image_at(self.image_url.url, self.image_url.detail),)
+
+
+class _FileData(RequestPart):
+    file_data: str
+    filename: str | None = None
+
+
+class _File(OpenAIPart, tag="file"):
+    file: _FileData
+
+    def pieces(self) -> Sequence[Piece]:
+        return (document_from(self.file.file_data, "file_data", self.file.filename),)
 
 
 class _Invocation(RequestPart):
@@ -58,7 +89,7 @@ class _Call(RequestPart):
 
 class _Message(RequestPart):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Text | _Image] | None = None
+    content: str | list[_Text | _Image | _File | RefusalPart] | None = None
     name: str | None = None
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
@@ -100,7 +131,7 @@ class _StreamOptions(RequestPart):
     include_obfuscation: bool | None = None
 
 
-class _Body(RequestPart):
+class _Body(OpenAIBody):
     messages: Annotated[list[_Message], Meta(min_length=1)]
     model: ModelName | None = None
     stream: bool | None = None
@@ -111,43 +142,27 @@ class _Body(RequestPart):
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     repeat_penalty: float | None = None
+    repetition_penalty: float | None = None
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     stop: str | tuple[str, ...] | None = None
     seed: int | None = None
-    reasoning_effort: Effort | None = None
+    reasoning_effort: AnyEffort | None = None
     response_format: _Format | None = None
     tools: list[_Tool] | None = None
     tool_choice: Literal["auto", "none", "required"] | _Tool | None = None
-    parallel_tool_calls: bool | None = None
-    # Labels, which change no answer.
-    user: Any = None
-    metadata: Any = None
-    safety_identifier: Any = None
-    prompt_cache_key: Any = None
+    logprobs: bool | None = None
+    top_logprobs: TopCount | None = None
+    logit_bias: dict[str, float] | None = None
+    verbosity: str | None = None
+    prediction: Any = None
     # As in _DEFAULTS.
     n: Any = None
-    logprobs: Any = None
-    top_logprobs: Any = None
-    logit_bias: Any = None
-    store: Any = None
     modalities: Any = None
-    service_tier: Any = None
-    verbosity: Any = None
 
 
-_DEFAULTS = {
-    "n": 1,
-    "logprobs": False,
-    "top_logprobs": 0,
-    "logit_bias": {},
-    "store": False,
-    "modalities": ["text"],
-    "service_tier": "auto",
-    "verbosity": "medium",
-}
-
-
+_DEFAULTS = {"n": 1, "modalities": ["text"]}
+_OWN_EXTRAS = ("logit_bias", "verbosity", "prediction")
 _DECODER = json.Decoder(_Body)
 
 
@@ -155,34 +170,36 @@ def read_completion(data: bytes) -> ClientRequest:
     body = decoded(_DECODER, data)
     only_defaults(body, _DEFAULTS)
     tools = [tool.function for tool in body.tools or ()]
-    if tools:
-        only_defaults(body, {"parallel_tool_calls": True})
+    if body.top_logprobs and not body.logprobs:
+        refuse("top_logprobs", "it needs `logprobs: true`")
+    conversation = Conversation()
+    for message in body.messages:
+        _add(message, conversation)
     choice = body.tool_choice
     mode, name = (None, choice.function.name) if isinstance(choice, _Tool) else (choice, None)
     request = Request(
-        tuple(map(_message_from, body.messages)),
+        conversation.messages(),
         temperature=body.temperature,
         top_p=body.top_p,
         top_k=body.top_k,
         frequency_penalty=body.frequency_penalty,
         presence_penalty=body.presence_penalty,
-        repeat_penalty=body.repeat_penalty,
+        repeat_penalty=body.repetition_penalty if body.repeat_penalty is None else body.repeat_penalty,
         max_tokens=min(filter(None, (body.max_tokens, body.max_completion_tokens)), default=None),
         stop=(body.stop,) if body.stop and isinstance(body.stop, str) else tuple(body.stop or ()),
         seed=body.seed,
-        reasoning_budget=body.reasoning_effort,
+        reasoning_budget=within_range(body.reasoning_effort),
         schema=_schema(body.response_format),
-        tools=tuple(map(_tool, tools)),
+        tools=tuple(tool_spec(tool.name, tool.description, tool.parameters) for tool in tools),
         tool_choice=tool_choice_among([tool.name for tool in tools], mode, name),
+        shared_prefix=conversation.cached,
+        logprobs=body.logprobs or None,
+        top_logprobs=(body.top_logprobs or 0) if body.logprobs else None,
     )
+    request = with_extras(request, body.extras(_OWN_EXTRAS), body.reasoning_effort)
     include_usage = bool(body.stream_options and body.stream_options.include_usage)
     strict = tuple(tool.name for tool in tools if tool.strict)
     return ClientRequest(request, body.model, bool(body.stream), include_usage, strict)
-
-
-def _tool(tool: _Function) -> ToolSpec:
-    parameters = tool.parameters or {"type": "object", "properties": {}}
-    return ToolSpec(tool.name, tool.description or "", parameters)
 
 
 def _schema(wanted: _Format | None) -> dict[str, Any] | None:
@@ -191,30 +208,24 @@ def _schema(wanted: _Format | None) -> dict[str, Any] | None:
     if (wanted.type == "json_schema") != (wanted.json_schema is not None):
         refuse("response_format", "`json_schema` and the type of that name go together")
     if given := wanted.json_schema:
-        return given.schema | {"description": given.description} if given.description else given.schema
+        return described(given.schema, given.description)
     return {"type": "object"} if wanted.type == "json_object" else None
 
 
-def _message_from(given: _Message) -> Message:
-    role, content = given.role, given.content or given.refusal or ""
-    images: tuple[Image, ...] = ()
-    if not isinstance(content, str):
-        images = tuple(_image(part.image_url) for part in content if isinstance(part, _Image))
-        content = "\n".join(part.text for part in content if isinstance(part, _Text))
-    if images and role != "user":
-        refuse("image_url", "only a user's message can hold an image")
-    if given.name and role != "tool":
-        refuse("name", "put a speaker's name in the message's content")
+def _add(given: _Message, conversation: Conversation) -> None:
+    role, content = given.role, content_of(given.content or given.refusal or "")
     if (role == "tool") != (given.tool_call_id is not None):
         refuse("tool_call_id", "a tool's message needs one, and no other takes one")
     if role == "assistant":
         calls = tuple(map(_tool_call_from, given.tool_calls or ()))
-        return Message(role, content, tool_calls=calls, thoughts=_thoughts(given))
-    if given.tool_calls or given.reasoning_content:
+        message = Message(role, content.text, tool_calls=calls, thoughts=_thoughts(given), name=given.name)
+    elif given.tool_calls or given.reasoning_content:
         refuse("tool_calls" if given.tool_calls else "reasoning_content", "it is for an assistant's message")
-    return Message(
-        "system" if role == "developer" else role, content, images, tool_call_id=given.tool_call_id
-    )
+    elif role == "tool":
+        message = Message(role, content.text, tool_call_id=given.tool_call_id)
+    else:
+        message = Message("user" if role == "user" else "system", content.text, name=given.name)
+    conversation.add(message, content)
 
 
 def _thoughts(given: _Message) -> tuple[Thought, ...]:
@@ -228,17 +239,10 @@ def _tool_call_from(call: _Call) -> ToolCall:
     return ToolCall(call.id, call.function.name, call.function.arguments, signature)
 
 
-def _image(given: _ImageUrl) -> Image:
-    only_defaults(given, {"detail": "auto"})
-    head, _, encoded = given.url.partition(",")
-    if not (head.startswith("data:") and head.endswith(";base64")):
-        refuse("image_url", "give a base64 data URL; forge opens no address or file for a client")
-    return image_from(encoded, "image_url")
-
-
 class CompletionWriter:
     def __init__(self, asked: ClientRequest) -> None:
         self._include_usage = asked.include_usage
+        self._top_logprobs = asked.request.top_logprobs
         self._head = b""
         """What every chunk starts with."""
         self._calls: dict[int, int] = {}
@@ -255,6 +259,8 @@ class CompletionWriter:
                 for call in reply.tool_calls
             ]
         choice = {"index": 0, "message": message, "finish_reason": _REASONS[reply.finish_reason]}
+        if self._top_logprobs is not None:
+            choice["logprobs"] = _logprobs(reply, self._top_logprobs)
         usage = _usage(reply.usage, speed)
         return {**_envelope("chat.completion", reply.model), "choices": [choice], "usage": usage}
 
@@ -266,7 +272,12 @@ class CompletionWriter:
         return b"".join([self._chunk(delta) for event in events if (delta := self._delta(event))])
 
     def end(self, reply: Reply, speed: float) -> bytes:
-        chunks = self._chunk(_signed_thoughts(reply), json.encode(_REASONS[reply.finish_reason]))
+        chunks = b""
+        if self._top_logprobs is not None:
+            logprobs = _logprobs(reply, self._top_logprobs)
+            choice = {"index": 0, "delta": {}, "logprobs": logprobs, "finish_reason": None}
+            chunks = b"%b%b}\n\n" % (self._head, json.encode([choice]))
+        chunks += self._chunk(_signed_thoughts(reply), json.encode(_REASONS[reply.finish_reason]))
         if self._include_usage:
             chunks += b'%b[],"usage":%b}\n\n' % (self._head, json.encode(_usage(reply.usage, speed)))
         return chunks + b"data: [DONE]\n\n"
@@ -305,6 +316,10 @@ def _envelope(kind: str, model: str) -> dict[str, Any]:
 
 def _call(id: str, name: str, arguments: str) -> dict[str, Any]:
     return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _logprobs(reply: Reply, top: int) -> dict[str, Any]:
+    return {"content": listed_tokens(reply, top) or None, "refusal": None}
 
 
 def _signed_call(signature: Any) -> dict[str, Any]:

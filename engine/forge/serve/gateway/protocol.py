@@ -3,16 +3,15 @@
 A protocol is a module with a function from a body to a ClientRequest, and a ReplyWriter.
 """
 
-from base64 import b64decode, urlsafe_b64decode, urlsafe_b64encode
+from base64 import urlsafe_b64decode, urlsafe_b64encode
 from typing import Annotated, Any, NoReturn, Protocol
 
 from msgspec import DecodeError, Meta, Struct, ValidationError, json
 
 from forge.core import limits
-from forge.core.chat import Image, Reply, Request
+from forge.core.chat import Reply, Request, ToolCall, ToolSpec
 from forge.core.errors import CallError, ErrorCode
 from forge.core.events import StreamEvent
-from forge.steps.prompt import media_type_of
 
 ModelName = Annotated[str, Meta(max_length=limits.MODEL_NAME_CHARS)]
 Count = Annotated[int, Meta(ge=1, le=2**31)]
@@ -33,8 +32,16 @@ class ClientRequest(Struct):
     strict_tools: tuple[str, ...] = ()
     """The tools whose arguments must fit their schema."""
 
+    @property
+    def allows_one_call(self) -> bool:
+        return "parallel_tool_calls" in (self.request.extras or ())
 
-def decoded[T](decoder: json.Decoder[T], body: bytes) -> T:
+
+class Decoder[T](Protocol):
+    def decode(self, data: bytes, /) -> T: ...
+
+
+def decoded[T](decoder: Decoder[T], body: bytes) -> T:
     try:
         return decoder.decode(body)
     except ValidationError as error:
@@ -56,12 +63,12 @@ def only_defaults(part: RequestPart, defaults: dict[str, Any]) -> None:
             refuse(field, f"it can only be {json.encode(default).decode()}")
 
 
-def image_from(encoded: str, field: str) -> Image:
-    try:
-        data = b64decode("".join(encoded.split()), validate=True)
-    except ValueError:
-        refuse(field, "the image is not valid base64")
-    return Image(media_type_of(data) or refuse(field, "it is not a PNG, JPEG, GIF or WebP image"), data)
+def described(schema: dict[str, Any], description: str | None) -> dict[str, Any]:
+    return schema | {"description": description} if description else schema
+
+
+def tool_spec(name: str, description: str | None, parameters: dict[str, Any] | None) -> ToolSpec:
+    return ToolSpec(name, description or "", parameters or {"type": "object", "properties": {}})
 
 
 def tool_choice_among(names: list[str], mode: str | None, name: str | None) -> str | None:
@@ -102,3 +109,29 @@ def unpacked(text: str, field: str, kind: Any = Any) -> Any:
         return json.decode(urlsafe_b64decode(text.removeprefix(SIGNATURE_MARK) + "=="), type=kind)
     except ValueError, DecodeError, RecursionError:
         refuse(field, "it is not as forge gave it")
+
+
+def signed_id(call: ToolCall) -> str:
+    """For a protocol in which a call has no other field that every client sends back."""
+    return call.id if call.signature is None else call.id + packed(call.signature)
+
+
+def id_and_signature(signed: str, field: str) -> tuple[str, Any]:
+    id, mark, rest = signed.partition(SIGNATURE_MARK)
+    return id, unpacked(rest, field) if mark else None
+
+
+def listed_tokens(reply: Reply, top: int) -> list[dict[str, Any]]:
+    """The log probabilities in OpenAI's form. Servers add fields, leave some out, and exceed `top`."""
+
+    def entry(given: dict[str, Any]) -> dict[str, Any]:
+        token = str(given.get("token") or "")
+        data = given.get("bytes") or list(token.encode())
+        return {"token": token, "logprob": given.get("logprob"), "bytes": data}
+
+    def likeliest(given: Any) -> list[dict[str, Any]]:
+        return (
+            [entry(each) for each in given[:top] if isinstance(each, dict)] if isinstance(given, list) else []
+        )
+
+    return [entry(each) | {"top_logprobs": likeliest(each.get("top_logprobs"))} for each in reply.tokens]

@@ -10,8 +10,10 @@ from forge import (
     BatchApi,
     CallError,
     Dialect,
+    Document,
     Effort,
     HttpRequest,
+    Image,
     JsonMode,
     Message,
     ModelInfo,
@@ -22,7 +24,7 @@ from forge import (
     Translator,
 )
 from forge.dialects import anthropic_url, classify, key_headers
-from forge_plugins.dialects import prompting, schemas
+from forge_plugins.dialects import extras, prompting, schemas
 from forge_plugins.dialects.anthropic.reply import anthropic_translator
 from forge_plugins.dialects.learning import (
     ReasonsByModel,
@@ -101,12 +103,13 @@ def _build_request(request: Request, target: Target, refused: Refused) -> HttpRe
     if request.tools:
         controls.update(_tools(request, target))
 
+    extras.check_documents(request, target, "anthropic")
     messages = prompting.with_notes(request.messages, notes, refused)
     shared = _shared_prefix(request, messages[0].content) if notes else request.shared_prefix
     caches = traits.is_claude and "cache_control" not in refused
     endpoint = target.endpoint
     body = {"model": target.model, **_conversation(messages, shared if caches else 0), **controls}
-    body = prompting.merged({**body, "stream": endpoint.stream}, request.extra_body)
+    body = extras.with_extras({**body, "stream": endpoint.stream}, request, target, "anthropic")
     headers = key_headers(endpoint, "anthropic")
     return HttpRequest(anthropic_url(endpoint, "messages"), headers, body, bool(body["stream"]), messages)
 
@@ -269,7 +272,7 @@ def _mark(messages: tuple[Message, ...], shared: int) -> tuple[int, int]:
         return mark
     for number, message in enumerate(messages):
         text = message.content
-        if message.images or message.tool_calls:
+        if message.images or message.documents or message.tool_calls:
             break  # Requests that share their text need not share these.
         if shared < len(text):
             start = max(0, shared - _MOST_CHARS_GIVEN_UP)
@@ -313,9 +316,11 @@ def _blocks(message: Message, cut: int, ids: _ToolIds) -> list[_Block]:
         }
         return [{**result, "is_error": True} if message.is_error else result]
     blocks = [block for thought in message.thoughts if (block := _thinking_block(thought))]
+    for document in message.documents:
+        title = {"title": document.name} if document.name else {}
+        blocks.append({"type": "document", "source": _source(document), **title})
     for image in message.images:
-        source = {"type": "base64", "media_type": image.media_type, "data": prompting.base64_of(image)}
-        blocks.append({"type": "image", "source": source})
+        blocks.append({"type": "image", "source": _source(image)})
     if cut:
         blocks.append({"type": "text", "text": text[:cut], "cache_control": {"type": "ephemeral"}})
     if text[cut:].strip():
@@ -324,6 +329,10 @@ def _blocks(message: Message, cut: int, ids: _ToolIds) -> list[_Block]:
         arguments = prompting.parsed_arguments(call)
         blocks.append({"type": "tool_use", "id": ids.of_call(call.id), "name": call.name, "input": arguments})
     return blocks
+
+
+def _source(file: Image | Document) -> _Block:
+    return {"type": "base64", "media_type": file.media_type, "data": prompting.base64_of(file)}
 
 
 def _thinking_block(thought: Thought) -> _Block | None:

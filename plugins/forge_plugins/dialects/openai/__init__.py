@@ -13,6 +13,7 @@ from forge import (
     Dialect,
     Effort,
     HttpRequest,
+    Image,
     JsonMode,
     Message,
     Request,
@@ -22,7 +23,7 @@ from forge import (
     Translator,
 )
 from forge.dialects import api_url, classify, is_azure, key_headers
-from forge_plugins.dialects import prompting, schemas, vectors
+from forge_plugins.dialects import extras, prompting, schemas, vectors
 from forge_plugins.dialects.learning import (
     ReasonsByModel,
     Refusals,
@@ -103,13 +104,16 @@ def _build_request(request: Request, target: Target, refused: Refused) -> HttpRe
         controls.update(_tools(request, target))
     if request.logprobs:
         controls["logprobs"] = True
+        if request.top_logprobs:  # llama.cpp takes 0 to mean no figures at all.
+            controls["top_logprobs"] = request.top_logprobs
 
+    extras.check_documents(request, target, "openai")
     messages = prompting.with_notes(request.messages, notes, refused)
     body = {"model": target.model, "messages": [_message(each) for each in messages], **controls}
     body["stream"] = prompting.streams(request, target)
     if endpoint.stream and "stream_options" not in refused:
         body["stream_options"] = {"include_usage": True}
-    body = prompting.merged(body, request.extra_body)
+    body = extras.with_extras(body, request, target, "openai")
     if not body["stream"]:
         body.pop("stream_options", None)
     return HttpRequest(_url(target), key_headers(endpoint, "openai"), body, bool(body["stream"]), messages)
@@ -165,10 +169,12 @@ def _message(message: Message) -> dict[str, Any]:
     wire: dict[str, Any] = {"role": message.role, "content": message.content}
     if message.role == "tool":
         wire.update(content=prompting.result_text(message), tool_call_id=message.tool_call_id)
-    if message.images:
-        urls = (f"data:{image.media_type};base64,{prompting.base64_of(image)}" for image in message.images)
+    if message.name:
+        wire["name"] = message.name
+    if message.images or message.documents:
+        files = [{"type": "file", "file": extras.file_of(each)} for each in message.documents]
         text = [{"type": "text", "text": message.content}] if message.content else []
-        wire["content"] = [*text, *({"type": "image_url", "image_url": {"url": url}} for url in urls)]
+        wire["content"] = [*files, *text, *map(_image_part, message.images)]
     if message.tool_calls:
         wire["tool_calls"] = [_tool_call(call) for call in message.tool_calls]
         # Reasoning goes back only in the field in which this kind of server gave it.
@@ -178,6 +184,11 @@ def _message(message: Message) -> dict[str, Any]:
         elif field := signature.get("reasoning_field"):
             wire[field] = "".join(thought.text for thought in message.thoughts)
     return wire
+
+
+def _image_part(image: Image) -> dict[str, Any]:
+    detail = {"detail": image.detail} if image.detail else {}
+    return {"type": "image_url", "image_url": {"url": prompting.data_url(image), **detail}}
 
 
 def _tool_call(call: ToolCall) -> dict[str, Any]:
