@@ -94,6 +94,16 @@ class Plugins:
                 self.broken[name] = str(error)
         return [offer for offers in self._offers.values() for offer in offers[kind]]
 
+    def observers(self, kind: str, *arguments: object) -> dict[str, hookspecs.Observer]:
+        """New ones, from the listed plugins' `observers` or `tracers`."""
+        observers = {}
+        for offer in self.listed(kind):
+            with setting_up(f"the observer {offer.name}"):
+                observer = observers[f"{offer.name} ({offer.plugin})"] = offer.thing(*arguments)
+                if inspect.iscoroutinefunction(observer) or inspect.iscoroutinefunction(observer.__call__):
+                    raise TypeError("an observer is a plain function; start a task from it for async work")
+        return observers
+
     def origin(self, plugin: str) -> str:
         """The distribution and version that a plugin comes from."""
         point = self._installed.get(plugin)

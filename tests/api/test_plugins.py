@@ -153,16 +153,18 @@ def test_an_observer_sees_the_documented_events(write, run, fake_server, tmp_pat
     assert run(LOCAL + "steps: {reply: {prompt: Time, tools: [now]}}", server).exit_code == 0
     seen = (tmp_path / "events").read_text().splitlines()
     attempt = "attempt-completed True reply model endpoint combination branch batched seconds"
-    attempt += " first_token_seconds usage cost error"
+    attempt += " first_token_seconds usage cost error provider request reply"
     assert seen == [
-        "run-started False None rows",
+        "run-started False None rows name",
+        "row-started True None combination",
+        "value-started True reply kind combination",
         attempt,
         "reply-received True reply request reply",
-        "tool-completed True reply tool arguments result is_error branch",
+        "tool-completed True reply tool arguments result is_error branch seconds id combination",
         attempt,
         "reply-received True reply request reply",
-        "value-ready True reply value",
-        "row-completed True None row",
+        "value-ready True reply value combination",
+        "row-completed True None row combination",
         "run-completed False None summary",
     ]
     assert [line for line in seen if f"| `{line.split()[0]}` |" not in MANUAL] == []

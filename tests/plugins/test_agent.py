@@ -215,6 +215,34 @@ def test_a_failed_specialist_fails_the_row_and_alone_is_asked_again(run, server,
     assert [part_of(call) for call in server.calls[before:]] == ["write", "review", "answer"]
 
 
+def test_a_failed_review_goes_back_to_the_specialist(run, server, events):
+    def find_when_told(call):
+        return "I cannot" if len(call.messages) == 2 else find(call)
+
+    server.script = team(find=find_when_told, review=gives_up)
+    text = AGENT.replace("tools: [look]", "tools: [look], max_turns: 1")
+    result = run(text, server)
+    assert [each["content"] for each in result.rows[0]["job"]["artifacts"]] == ["Found 42", "A draft"]
+    assert result.rows[0]["_forge"]["steps"]["job"]["repairs"] == 1
+    assert [part_of(call) for call in server.calls[1:6]] == ["find", "review", "find", "find", "review"]
+    assert "It gave up." in server.calls[3].messages[-1]["content"]
+    assert [(each["number"], each["reason"]) for each in events("review-failed")] == [(1, "It gave up.")]
+    assert (run(text, server).stdout, len(server.calls)) == (result.stdout, 9)
+
+
+@pytest.mark.parametrize(("keys", "tries"), [("", 3), (", repairs: 0", 1)])
+def test_repairs_bounds_the_send_backs(run, server, keys, tries):
+    server.script = team(write="I cannot", review=gives_up)
+    assert run(AGENT.replace("model: large", f"model: large{keys}"), server).exit_code == 3
+    assert [part_of(call) for call in server.calls].count("write") == tries
+
+
+def test_review_false_takes_each_result_as_it_is(run, server):
+    server.script = team(write="I cannot", review=gives_up)
+    assert run(AGENT + "      review: false\n", server).exit_code == 0
+    assert [part_of(call) for call in server.calls] == ["plan", "find", "find", "write", "answer"]
+
+
 @pytest.mark.parametrize(
     "steps", [[], PLAN["steps"] * 2, [{"title": "Go", "specialist": "nobody", "sub_steps": ["Go"]}]]
 )

@@ -229,7 +229,7 @@ def test_rows_share_a_result_only_where_they_share_the_reply(ask, ran, temperatu
         ("f", "x: 'Missing'", "Missing"),
         ("f", "x: threading.Thread", "no usable signature"),
         ("f", "x: Tree", "contains itself"),
-        ("my.f", "x: int", "servers refuse the tool name"),
+        ("my f", "x: int", "servers refuse the tool name"),
     ],
 )
 def test_an_unusable_tool_is_refused_before_any_call(run, write, fake_server, name, signature, cause):

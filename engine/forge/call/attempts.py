@@ -147,8 +147,13 @@ class AttemptLoop:
             self._keep(reply, backend, target)
         if self._attempt is not None:
             self._stages.metrics.attempted(self._attempt)
-            if (miss := self._call.miss) is not None and miss.emit is not None:
-                miss.emit(event_of(self._attempt, miss.how.lineage, batched=transport is self._batches))
+            miss, service = self._call.miss, self._service
+            if emit := miss.emit if miss else service.trace if service.tracers else None:
+                lineage, answer = (
+                    miss.how.lineage if miss else None,
+                    reply if isinstance(reply, Reply) else None,
+                )
+                emit(event_of(self._attempt, lineage, request, answer, batched=transport is self._batches))
         if self._listener_fault is not None:
             raise self._listener_fault
         if isinstance(reply, CallError):
@@ -276,19 +281,31 @@ class AttemptLoop:
         self._scope.check_still_wanted(self._call.miss.how.lineage if self._call.miss else None)
 
 
-def event_of(attempt: Attempt, lineage: Lineage, *, batched: bool) -> RunEvent:
+def event_of(
+    attempt: Attempt,
+    lineage: Lineage | None,
+    request: Request | None = None,
+    reply: Reply | None = None,
+    *,
+    batched: bool,
+) -> RunEvent:
     """It names the endpoint and leaves out the target, which holds the keys."""
     error = attempt.error
     data = {
         "model": attempt.target.model,
         "endpoint": attempt.target.endpoint.id,
-        "combination": lineage.combination,
-        "branch": lineage.branch,
+        "combination": lineage and lineage.combination,
+        "branch": lineage and lineage.branch,
         "batched": batched,
         "seconds": attempt.seconds,
         "first_token_seconds": attempt.first_token_seconds,
         "usage": attempt.usage,
         "cost": attempt.cost,
         "error": error and {"code": error.code.value, "message": error.message},
+        "provider": attempt.target.api
+        if attempt.target.server.kind == "generic"
+        else attempt.target.server.kind,
+        "request": request,
+        "reply": reply,
     }
-    return RunEvent("attempt-completed", data, lineage.row, lineage.step)
+    return RunEvent("attempt-completed", data, *((lineage.row, lineage.step) if lineage else ()))

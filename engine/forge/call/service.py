@@ -14,12 +14,15 @@ from forge.call.http import HttpClient
 from forge.call.stages import Stages
 from forge.call.transport import LiveTransport
 from forge.core.errors import CallError
+from forge.core.events import RunEvent
+from forge.core.observers import notify
 from forge.core.servers import ServerInfo, Target
-from forge.core.settings import Endpoint, RuntimeSpec, Settings, StageChoice
+from forge.core.settings import Endpoint, McpServer, RuntimeSpec, Settings, StageChoice
 from forge.core.stages import Discovery
 from forge.plugins import Plugins
 
 if TYPE_CHECKING:
+    from forge.call.mcp import ToolServer
     from forge.runtime import EmbeddedServer
 
 log = logging.getLogger("forge")
@@ -50,6 +53,9 @@ class ModelService:
         self._health = _HealthProbe(self)
         self.arrivals = count()
         self._users = 0
+        self.tracers = plugins.observers("tracers", lambda text: self.settings.scrub(text))
+        """For the calls that belong to no run."""
+        self._failed_tracers: set[str] = set()
 
     async def __aenter__(self) -> Self:
         self._users += 1
@@ -67,6 +73,9 @@ class ModelService:
         finally:
             await self.http.aclose()
             await self.servers.aclose()
+
+    def trace(self, event: RunEvent) -> None:
+        notify(self.tracers, event, self._failed_tracers)
 
     def status(self, endpoint: Endpoint) -> EndpointStatus:
         models = {name: breaker.status() for name, breaker in self.breakers.of(endpoint).items()}
@@ -89,6 +98,7 @@ class Servers:
     def __init__(self, discovery: Discovery) -> None:
         self._discovery = discovery
         self._embedded: dict[RuntimeSpec, EmbeddedServer] = {}
+        self._of_tools: dict[McpServer, ToolServer] = {}
         self._started: dict[Endpoint, Endpoint] = {}
         self.make_embedded: Callable[[RuntimeSpec], EmbeddedServer] | None = None
 
@@ -130,7 +140,15 @@ class Servers:
             self._embedded[spec] = (self.make_embedded or EmbeddedServer)(spec)
         return self._embedded[spec]
 
+    def of_tools(self, spec: McpServer) -> ToolServer:
+        if spec not in self._of_tools:
+            from forge.call.mcp import ToolServer
+
+            self._of_tools[spec] = ToolServer(spec)
+        return self._of_tools[spec]
+
     async def aclose(self) -> None:
+        await asyncio.gather(*(each.aclose() for each in self._of_tools.values()))
         for server in self._embedded.values():
             await server.stop()
 

@@ -65,7 +65,7 @@ class Agent:
         names = self._names | {"chat_goal": goal, "chat_memories": memories}
         scope = CallScope(host.service, self._settings, host.budget)
         self._totals = scope.usage
-        with unstored_session(scope, {"chat": view}, _WORKERS) as session:
+        with unstored_session(scope, {"chat": view, **host.service.tracers}, _WORKERS) as session:
             value = await self._node.run(Context(session, names, Lineage(self._name, 1), self.record))
         return _as_markdown(value["answer"])
 
@@ -124,6 +124,8 @@ class AgentView:
                 self._change(status="reviewing", content=_as_markdown(data["content"]))
             case "answer-update":
                 self._answer(data)
+            case "review-failed":
+                self._change(status="thinking")
             case "step-completed":
                 self._change(status="failed" if data["error"] else "completed")
 

@@ -98,3 +98,8 @@ def forge_writers() -> Mapping[str, Callable[[], Writer]]:
 @hookspec
 def forge_observers() -> Mapping[str, Callable[[], Observer]]:
     """Receivers of run events. They are used when the pipeline lists their plugin in `plugins`."""
+
+
+@hookspec
+def forge_tracers() -> Mapping[str, Callable[[Callable[[str], str]], Observer]]:
+    """Observers that also hear of calls outside a run. Each is made with a function that masks keys."""

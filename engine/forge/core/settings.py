@@ -170,6 +170,24 @@ class ModelSettings(Struct, frozen=True):
 _UNDECLARED = ModelSettings()
 
 
+class McpServer(Struct, frozen=True):
+    """A server of tools: a command to start, or an address."""
+
+    name: str
+    version: bytes = b""
+    """Changes with what the server is, but not with its keys. A change retires its stored results."""
+    command: tuple[str, ...] = ()
+    env: tuple[tuple[str, str], ...] = ()
+    folder: str = ""
+    url: str = ""
+    headers: tuple[tuple[str, str], ...] = ()
+    timeout: float = 60
+    max_concurrent: int = 8
+
+    def __repr__(self) -> str:
+        return f"McpServer({self.name!r})"  # The rest may hold keys.
+
+
 class Settings(Struct, frozen=True):
     endpoints: tuple[Endpoint, ...]
     models: dict[str, ModelSettings] = {}
@@ -178,6 +196,7 @@ class Settings(Struct, frozen=True):
     """Values that must appear in nothing that forge writes, longest first."""
     apps: tuple[Endpoint, ...] = ()
     """The endpoints with `api: http`, kept apart so that none is ever asked for a model."""
+    mcp: dict[str, McpServer] = {}
 
     def model(self, name: str) -> ModelSettings:
         return self.models.get(name, _UNDECLARED)

@@ -46,6 +46,7 @@ class Asker(Protocol):
         *,
         on_event: Callable[[StreamEvent], None] | None = None,
         find_fault: Callable[[StepContext, Any], Awaitable[str | None]] | None = None,
+        send_back: bool = False,
     ) -> Any:
         """The reply's text, or its JSON if there is a schema. Raises CallError.
 
@@ -53,7 +54,8 @@ class Asker(Protocol):
 
         `on_event` gets each reply's blocks, then `Finish`; a stored reply comes all at once. A retried
         reply starts again at block 0. `find_fault` may ask models, through the context that it is given.
-        A fault that it returns fails the call with `STEP`, and the next run asks again.
+        A fault that it returns fails the call with `STEP`, and the next run asks again. With `send_back`,
+        the model is first told of the fault and answers again, up to `repairs` times.
         """
 
 

@@ -16,7 +16,8 @@ from forge.pipeline.config import check_served, load_file
 from forge.pipeline.scope import Scope
 from forge.steps.answers import AnswerSchema
 from forge.steps.asker import ModelAsker
-from forge.steps.tools import Tool, defined_tools
+from forge.steps.mcp import McpChoice
+from forge.steps.tools import FunctionTool, Tool, defined_tools
 
 SAMPLING_KEYS = (
     *("temperature", "top_p", "top_k", "frequency_penalty", "presence_penalty", "repeat_penalty"),
@@ -120,6 +121,7 @@ class AskerBuilder:
         self.routes: list[Route] = []
         """Every route that the asker may take."""
         self.fixed_schema: AnswerSchema | None = None
+        self._mcp: list[McpChoice] = []
 
     def build(self) -> ModelAsker:
         keys, scope = self._keys, self._scope
@@ -137,6 +139,7 @@ class AskerBuilder:
             max_turns=keys.count("max_turns", scope, least=1) or 10,
             allow_refusal=keys.values.get("allow_refusal", False),
             offered=offered,
+            mcp=self._mcp,
         )
 
     def _offered(self) -> Callable[[Names], tuple[ToolSpec, ...]] | None:
@@ -255,4 +258,14 @@ class AskerBuilder:
         if isinstance(names, str):
             hint = "List the names of plugins' tools, or set run_tools: false on a prompt step."
             raise UsageError(Problem("tools that a template defines cannot be run", hint=hint))
-        return {name: Tool(name, self._scope.config.plugins.find("tools", name, "tool")) for name in names}
+        config, tools = self._scope.config, dict[str, Tool]()
+        for name in names:
+            server, dot, tool = name.partition(".")
+            if not dot:
+                tools[name] = FunctionTool(name, config.plugins.find("tools", name, "tool"))
+            elif server in config.settings.mcp:
+                self._mcp.append(McpChoice(config.settings.mcp[server], tool))
+            elif config.document.is_sound("mcp"):
+                hint = suggest(server, config.settings.mcp, "servers")
+                raise UsageError(Problem(f"the tool '{name}' names no server under 'mcp'", hint=hint))
+        return tools

@@ -11,12 +11,13 @@ from forge.core import limits
 from forge.core.compression import PackingWriter, UnpackingReader, format_of, packing_of
 from forge.core.errors import Problem, UsageError, suggest
 from forge.core.formats import Reader, Source, Writer
-from forge.core.settings import DEFAULT, Endpoint, Settings, StageChoice
+from forge.core.settings import DEFAULT, Endpoint, McpServer, Settings, StageChoice
 from forge.core.text import keep_secret
 from forge.pipeline.document import Document, check_shape, parse_file
 from forge.pipeline.endpoints import endpoint_from, is_app, model_from, registry_endpoints, secrets_of
 from forge.pipeline.environment import Environment
 from forge.pipeline.include import File, merge_includes
+from forge.pipeline.mcp import server_from
 from forge.pipeline.tables import Table
 from forge.plugins import Plugins, setting_up
 
@@ -102,6 +103,8 @@ def read_config(
     homes = merge_includes(File(folder, document, environment), unread, included, keeps_apps=not offline)
     if offline:
         host = Settings((Endpoint("offline", "", model="offline"),))
+    if "mcp" in document.data and not offline:
+        document.data["mcp"] = environment.expand(document.data["mcp"], ("mcp",), document)
     check_shape(document, "pipeline")
 
     endpoints: list[Endpoint] = []
@@ -116,6 +119,10 @@ def read_config(
     for name, keys in _sound_entries(document, "models").items():
         with document.at("models", name, "price"):
             models[name] = model_from(keys)
+    mcp = {}
+    for name, keys in _sound_entries(document, "mcp").items():
+        with document.at("mcp", name):
+            mcp[name] = McpServer(name) if offline else server_from(name, keys, folder, environment)
     has_only_apps = bool(apps) and not endpoints and document.is_sound("endpoints")
     names_no_server = has_only_apps or "endpoints" not in document.data
     if names_no_server and host is not None:
@@ -125,7 +132,7 @@ def read_config(
         with document.at("endpoints"):
             endpoints, source = registry_endpoints(registry, environment, may_be_none=may_have_none)
     max_outage = document.data.get("max_outage", 120) if document.is_sound("max_outage") else 0
-    settings = Settings(tuple(endpoints), models, max_outage, secrets_of(environment), tuple(apps))
+    settings = Settings(tuple(endpoints), models, max_outage, secrets_of(environment), tuple(apps), mcp)
     keep_secret(settings.secrets)  # Before any plugin's code can log a key.
     if not document.is_sound("plugins"):
         document.raise_problems()

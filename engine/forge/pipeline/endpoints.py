@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -69,6 +70,17 @@ def endpoint_from(id: str, keys: dict[str, Any], folder: Path, environment: Envi
             endpoint, key_command=KeyCommand(arguments, folder.absolute(), environment.variables)
         )
     return replace(endpoint, url=url, query=query, headers=tuple(headers.items()), api_key=api_key)
+
+
+def secrets_among(variables: Iterable[tuple[str, str]]) -> set[str]:
+    """Of the names and values that a program is given: those that look like keys, and URLs' passwords."""
+    found = set()
+    for name, value in variables:
+        if _CREDENTIAL_NAME.search(name) or ("/" not in value and looks_generated(value)):
+            found |= {each for each in (value, *value.split()) if len(each) >= _SHORTEST_OTHER_SECRET}
+        if login := re.search(r"://[^/:@\s]*:([^/\s]+)@", value):
+            found |= {login[1], unquote(login[1])}
+    return found
 
 
 def secrets_of(environment: Environment) -> tuple[str, ...]:

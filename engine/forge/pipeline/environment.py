@@ -14,7 +14,8 @@ from forge.pipeline.document import Document, read_text
 _PLACEHOLDER = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASS", re.IGNORECASE)
 _READ_BY_LIBRARIES = re.compile(
-    r"(HTTPS?|ALL|NO)_PROXY|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE|HF_\w+|TIKTOKEN_CACHE_DIR|FORGE_MODELS"
+    r"(HTTPS?|ALL|NO)_PROXY|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE|(HF|OTEL)_\w+"
+    r"|TIKTOKEN_CACHE_DIR|FORGE_MODELS"
 )
 _TYPED_KEYS = {
     *("priority", "max_concurrent", "rpm", "tpm", "retries", "stream", "ctx_size", "gpu_layers", "slots"),

@@ -112,7 +112,9 @@ class Execution:
                 self._stop(session)
             if self._batch or BatchTable(store).has_batches():
                 await stack.enter_async_context(self._batches(scope, store, session))
-            session.emit(RunEvent("run-started", {"rows": job.size}))
+            session.emit(
+                RunEvent("run-started", {"rows": job.size, "name": config.path.stem if config.path else ""})
+            )
             summary = await self._run_phases(store, scope, session, owners, recorder)
             return self._end(store, session, summary)
 

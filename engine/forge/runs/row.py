@@ -78,6 +78,7 @@ class Graph:
         self.followers = {
             node: [each for each in self.nodes if node.name in each.needs] for node in self.nodes
         }
+        self.kinds = {name: step.kind for name, step in variant.steps.items()}
         self.step_names = frozenset(variant.steps)
         self.asking = {step.node for step in variant.steps.values() if step.askers}
         self.origins = _origins(pipeline, variant, binding)
@@ -171,7 +172,13 @@ class RowRun:
         self._settled: set[str] = set()
         """Steps that have a value or were skipped."""
 
+    @property
+    def combination(self) -> int:
+        return self._item.graph.index
+
     def run(self) -> Awaitable[None]:
+        if self._session.observers:
+            self._emit("row-started", None)
         roots = [] if EARLIER_ERROR in self._item.row else self._item.graph.roots
         return side_by_side(self._run_from, roots)
 
@@ -181,6 +188,8 @@ class RowRun:
             name = node.name
             record = self._records[name] = StepReplies()
             context = Context(session, self._names, item.lineage(name), record)
+            if session.observers:
+                self._emit("value-started", name, kind=item.graph.kinds[name])
             try:
                 self._names[name] = await self._run_step(node, context)
                 if record.replies:
@@ -189,6 +198,8 @@ class RowRun:
                 self._names[name] = SKIPPED
             except CallError as error:
                 self._errors[name] = error.with_traceback(None)
+                if session.observers:
+                    self._emit("value-failed", name, error=self._described(name, error))
                 if isinstance(error, RunStopped):
                     session.stop(error)
                 elif node in item.graph.asking and not leaves_pending(error):
@@ -200,7 +211,7 @@ class RowRun:
                 self._names[FORGE]["steps"][name] = SKIPPED if is_skipped else facts_of(self._entry(name))
             if session.observers:
                 value = None if self._names[name] is SKIPPED else self._names[name]
-                session.emit(RunEvent("value-ready", {"value": value}, item.number, name))
+                self._emit("value-ready", name, value=value)
             if not (followers := item.graph.followers[node]):
                 return
             ready = [each for each in followers if each.needs <= self._settled]
@@ -209,6 +220,9 @@ class RowRun:
             node = ready[0]
         if ready:
             await side_by_side(self._run_from, ready)
+
+    def _emit(self, type: str, step: str | None, **data: Any) -> None:
+        self._session.emit(RunEvent(type, data | {"combination": self.combination}, self._item.number, step))
 
     def _entry(self, step: str) -> dict[str, Any] | None:
         if (record := self._records.get(step)) and record.replies:

@@ -96,7 +96,7 @@ class RowQueue:
         return run
 
     def finish(self, place: int, row: Row, reused: int) -> None:
-        del self._running[place]
+        run = self._running.pop(place)
         self.scope.usage.reused += reused
         if self._is_exploded:
             facts = row["_forge"]
@@ -104,7 +104,8 @@ class RowQueue:
         for sink in self._sinks:
             sink.add(place, row)
         if self.session.observers:
-            self.session.emit(RunEvent("row-completed", {"row": row}, row["_forge"]["row"]))
+            data = {"row": row, "combination": run.combination}
+            self.session.emit(RunEvent("row-completed", data, row["_forge"]["row"]))
 
     async def _drained(self) -> None:
         await self.session.stopping.wait()

@@ -1,9 +1,9 @@
 """Joins a pipeline's steps to its calls: on the job's store for a run, or on none for a single answer."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from forge.call.budget import RAISING_THE_COST, Budget
 from forge.call.cache import ReplyCache
@@ -11,15 +11,18 @@ from forge.call.caller import StoredCaller
 from forge.call.scope import CallScope
 from forge.call.service import ModelService
 from forge.core.calls import StepGivenUp
-from forge.core.chat import Image
+from forge.core.chat import Image, Message
 from forge.core.errors import CallError, ErrorCode
 from forge.core.hookspecs import Observer
 from forge.core.yaml12 import KeyPath
 from forge.pipeline.model import Pipeline
-from forge.plugins import Plugins, setting_up
+from forge.plugins import Plugins
 from forge.steps.context import Session, TextOf
 from forge.steps.prompt import read_image
 from forge.store.replies import RunKind, Store
+
+if TYPE_CHECKING:
+    from forge.call.mcp import ToolServer
 
 _LEAST_WORKERS = 1024
 FAILURES_TO_GIVE_UP = 50
@@ -91,6 +94,15 @@ class LocalControl:
     async def read_text(self, name: str, text_of: TextOf) -> str:
         return await text_of(name)
 
+    async def list_tools(self, server: str) -> Message:
+        return await self._tool_server(server).listing(self.scrub)
+
+    async def call_tool(self, server: str, tool: str, arguments: dict[str, Any]) -> Message:
+        return await self._tool_server(server).call(tool, arguments, self.scrub)
+
+    def _tool_server(self, name: str) -> ToolServer:
+        return self._scope.service.servers.of_tools(self._scope.settings.mcp[name])
+
     def halt(self, cause: CallError) -> None:
         self._scope.halt()
 
@@ -113,7 +125,7 @@ class LocalControl:
 @contextmanager
 def stored_session(scope: CallScope, cache: ReplyCache, plugins: Plugins, may_fail: int) -> Iterator[Session]:
     caller, control = StoredCaller(scope, cache), LocalControl(scope, may_fail)
-    with closing(Session(caller, control, observers_of(plugins), _workers(scope))) as session:
+    with closing(Session(caller, control, observers_of(plugins, scope), _workers(scope))) as session:
         caller.emit = session.emit if session.observers else None
         cache.store.on_failure = lambda: session.stop(CallError(ErrorCode.ABORTED, "the store failed"))
         yield session
@@ -130,14 +142,8 @@ def unstored_session(scope: CallScope, observers: dict[str, Observer], workers: 
             yield session
 
 
-def observers_of(plugins: Plugins) -> dict[str, Observer]:
-    observers = {}
-    for offer in plugins.listed("observers"):
-        with setting_up(f"the observer {offer.name}"):
-            observer = observers[f"{offer.name} ({offer.plugin})"] = offer.thing()
-            if inspect.iscoroutinefunction(observer) or inspect.iscoroutinefunction(observer.__call__):
-                raise TypeError("an observer is a plain function; start a task from it for async work")
-    return observers
+def observers_of(plugins: Plugins, scope: CallScope) -> dict[str, Observer]:
+    return plugins.observers("observers") | plugins.observers("tracers", scope.settings.scrub)
 
 
 def _workers(scope: CallScope) -> int:

@@ -77,7 +77,7 @@ def _refuse_chosen_files(config: Config) -> None:
 
 
 async def _unstored_row(job: Job, scope: CallScope) -> Row:
-    with unstored_session(scope, observers_of(job.pipeline.config.plugins), _CALLS_AT_ONCE) as session:
+    with unstored_session(scope, observers_of(job.pipeline.config.plugins, scope), _CALLS_AT_ONCE) as session:
 
         async def run(phase: Job) -> tuple[RowFile, Tally]:
             rows, tally = RowFile(phase.scratch / "output.jsonl"), Tally(phase.pipeline)

@@ -23,11 +23,17 @@ from forge.core.settings import Route
 from forge.core.steps import Names, StepContext
 from forge.steps.answers import AnswerSchema, Miss
 from forge.steps.context import Context
+from forge.steps.mcp import McpChoice, with_mcp_tools
 from forge.steps.record import StepReplies, call_as_data
 from forge.steps.tools import Tool, answer_call
 from forge.templating.compiler import Expression
 
 FaultFinder = Callable[[StepContext, Any], Awaitable[str | None]]
+
+
+class Review(Struct, frozen=True):
+    find_fault: FaultFinder
+    send_back: bool
 
 
 class ModelAsker(Struct):
@@ -43,6 +49,7 @@ class ModelAsker(Struct):
     allow_refusal: bool = False
     offered: Callable[[Names], tuple[ToolSpec, ...]] | None = None
     """With `run_tools: false`: the tools for a row, whose calls are the answer."""
+    mcp: list[McpChoice] = []
 
     async def __call__(
         self,
@@ -51,24 +58,31 @@ class ModelAsker(Struct):
         *,
         on_event: Callable[[StreamEvent], None] | None = None,
         find_fault: FaultFinder | None = None,
+        send_back: bool = False,
     ) -> Any:
         assert isinstance(context, Context)
         listener = on_event and EventForwarder(on_event)
-        return (await self.converse(context, tuple(messages), listener, find_fault))[0]
+        review = Review(find_fault, send_back) if find_fault else None
+        return (await self.converse(context, tuple(messages), listener, review))[0]
 
     async def converse(
         self,
         context: Context,
         messages: tuple[Message, ...],
         listener: EventForwarder | None = None,
-        find_fault: FaultFinder | None = None,
+        review: Review | None = None,
     ) -> tuple[Any, Reply]:
         """The value, and the reply that gave it."""
+        if self.mcp:
+            tools = await with_mcp_tools(self.tools, self.mcp, context)
+            asker = replace(self, tools=tools, mcp=[])
+            asker.request = replace(self.request, tools=tuple(tool.spec for tool in tools.values()))
+            return await asker.converse(context, messages, listener, review)
         schema = self.schema(context.names) if self.schema else None
         seed = None if self.request.seed is None else self.request.seed + context.lineage.sample
         request = replace(self.request, messages=messages, seed=seed, schema=schema and schema.schema)
         if self.offered is not None:
-            request = replace(request, tools=self.offered(context.names))
+            request = replace(request, tools=(*self.offered(context.names), *request.tools))
         size = 0
         for message in messages:
             size += len(message.content)
@@ -78,16 +92,14 @@ class ModelAsker(Struct):
         replies = StepReplies()
         try:
             try:
-                return await self._exchange(
-                    context, request, schema, replies, listener, find_fault, fresh=False
-                )
+                return await self._exchange(context, request, schema, replies, listener, review, fresh=False)
             except _Unusable as error:
                 if not replies.replies[-1].reused:
                     raise
                 if context.may_fail:
                     raise FailedEarlier(error.code, error.message) from None
             replies = StepReplies()  # What failed in an earlier run is asked again, from the start.
-            return await self._exchange(context, request, schema, replies, listener, find_fault, fresh=True)
+            return await self._exchange(context, request, schema, replies, listener, review, fresh=True)
         finally:
             context.session.limit.held -= size
             context.record.add(replies)
@@ -99,7 +111,7 @@ class ModelAsker(Struct):
         schema: AnswerSchema | None,
         replies: StepReplies,
         listener: EventForwarder | None,
-        find_fault: FaultFinder | None,
+        review: Review | None,
         *,
         fresh: bool,
     ) -> tuple[Any, Reply]:
@@ -107,6 +119,7 @@ class ModelAsker(Struct):
         how = AskOptions(
             context.lineage, fresh, context.may_fail, self.allow_truncated, listener, self.allow_refusal
         )
+        turns = repairs = 0  # Counted here, since `replies` also gathers those of a review.
         while True:
             reply = await session.caller.ask(request, route, how)
             replies.replies.append(reply)
@@ -115,46 +128,66 @@ class ModelAsker(Struct):
             if session.observers:
                 context.emit("reply-received", request=request, reply=reply)
             if reply.tool_calls and self.offered is None and reply.finish_reason != "refusal":
-                answers = await self._use_tools(context, request, replies, how)
+                turns += 1
+                answers = await self._use_tools(context, request, replies, how, turns)
             else:
                 try:
                     value = self._value(reply, schema, context)
-                    break
                 except Miss as miss:
-                    if replies.repairs == self.repairs:
+                    if repairs == self.repairs:
                         said = reply.text if len(reply.text) <= 200 else f"{reply.text[:200]}…"
-                        message = f"{miss}, after {replies.repairs} repairs. The last reply: {said!r}"
+                        message = f"{miss}, after {repairs} repairs. The last reply: {said!r}"
                         raise _Unusable(ErrorCode.INVALID_OUTPUT, message) from None
-                    replies.repairs += 1
                     wanted = "the corrected JSON" if schema else "the corrected answer"
                     # Servers refuse a conversation in which a tool call has no result.
                     answers = [
                         Message("tool", f"{miss}.", tool_call_id=call.id, is_error=True)
                         for call in reply.tool_calls
                     ] or [Message("user", f"{miss}. Reply again with only {wanted}.")]
+                else:
+                    # The review's replies join these, so that they are dropped with it if it is asked again.
+                    if not (
+                        review and (fault := await review.find_fault(replace(context, record=replies), value))
+                    ):
+                        break
+                    if not review.send_back or repairs == self.repairs:
+                        raise _Unusable(ErrorCode.STEP, fault)
+                    answers = [
+                        Message(
+                            "user", f"That will not do, as {fault.rstrip('.')}. Do the task, and reply again."
+                        )
+                    ]
+                repairs += 1
+                replies.repairs += 1
             request = replace(request, messages=(*request.messages, reply.as_message(), *answers))
         if reply.tool_calls:
             replies.tool_uses += tuple((call, None) for call in reply.tool_calls)
         if request.logprobs and reply.logprob is not None:
             replies.logprobs += (reply.logprob,)
-        # The finder's replies join these, so that they are dropped with it if it is asked again.
-        if find_fault and (fault := await find_fault(replace(context, record=replies), value)):
-            raise _Unusable(ErrorCode.STEP, fault)
         return value, reply
 
     async def _use_tools(
-        self, context: Context, request: Request, replies: StepReplies, how: AskOptions
+        self, context: Context, request: Request, replies: StepReplies, how: AskOptions, turn: int
     ) -> list[Message]:
         if not self.tools:
             raise _Unusable(ErrorCode.INVALID_OUTPUT, "the model called a tool, but the step has none")
-        if len(replies.replies) - replies.repairs > self.max_turns:
+        if turn > self.max_turns:
             message = f"the model was still calling tools after {self.max_turns} turns (max_turns)"
             raise _Unusable(ErrorCode.STEP, message)
         calls = replies.replies[-1].tool_calls
-        answers = await asyncio.gather(
-            *(answer_call(call, place, self.tools, request, context, how) for place, call in enumerate(calls))
+        # If one fails, the others still finish, so that what they did is stored.
+        outcomes = await asyncio.gather(
+            *(
+                answer_call(call, place, self.tools, request, context, how)
+                for place, call in enumerate(calls)
+            ),
+            return_exceptions=True,
         )
-        for call, answer in zip(calls, answers, strict=True):
+        answers = []
+        for call, answer in zip(calls, outcomes, strict=True):
+            if isinstance(answer, BaseException):
+                raise answer
+            answers.append(answer)
             replies.tool_uses += ((call, answer.content),)
             if answer.is_error:
                 replies.tool_errors += (f"{call.name}: {answer.content}",)

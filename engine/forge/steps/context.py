@@ -2,10 +2,8 @@
 
 import asyncio
 import inspect
-import logging
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,15 +11,14 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from forge.core.calls import Caller, Lineage
-from forge.core.chat import Image
+from forge.core.chat import Image, Message
 from forge.core.errors import CallError
 from forge.core.events import RunEvent
 from forge.core.hookspecs import Observer
+from forge.core.observers import notify
 from forge.core.values import digest
 from forge.steps.concurrency import RowLimit
 from forge.steps.record import StepReplies
-
-log = logging.getLogger("forge")
 
 _THREADS = 32
 
@@ -37,6 +34,11 @@ class RunControl(Protocol):
     async def read_image(self, name: object, folder: Path) -> Image: ...
 
     async def read_text(self, name: str, text_of: TextOf) -> str: ...
+
+    async def list_tools(self, server: str) -> Message:
+        """An MCP server's ToolSpecs, as JSON. Raises CallError, as `call_tool` does."""
+
+    async def call_tool(self, server: str, tool: str, arguments: dict[str, Any]) -> Message: ...
 
     def halt(self, cause: CallError) -> None:
         """No more calls are to be sent."""
@@ -57,6 +59,9 @@ class Session:
         self.limit = RowLimit(workers)
         # Not the loop's own pool, which name look-ups and token counts need.
         self.threads = ThreadPoolExecutor(_THREADS, "forge-step")
+        self.listings: dict[str, Any] = {}
+        """What came of asking each MCP server for its tools."""
+        self.listing_locks: dict[str, asyncio.Lock] = {}
         self._failed_observers: set[str] = set()
         self.stopped_by: CallError | None = None
         self.stopping = asyncio.Event()
@@ -72,13 +77,7 @@ class Session:
         self.threads.shutdown(wait=False, cancel_futures=True)
 
     def emit(self, event: RunEvent) -> None:
-        for name, observer in self.observers.items():
-            try:
-                observer(deepcopy(event))  # The data is the live results, which it must not change.
-            except (Exception, SystemExit, asyncio.CancelledError) as error:
-                if name not in self._failed_observers:
-                    self._failed_observers.add(name)
-                    log.warning("the observer %s failed on %s: %r; the run goes on", name, event.type, error)
+        notify(self.observers, event, self._failed_observers)
 
 
 class Context(Struct):

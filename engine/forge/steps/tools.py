@@ -2,10 +2,11 @@
 
 import inspect
 import re
+import time
 import typing
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
@@ -17,7 +18,20 @@ from forge.steps.context import Context
 from forge.templating.values import as_text
 
 
-class Tool:
+class Tool(Protocol):
+    spec: ToolSpec
+    version: bytes
+    """A change retires its stored results."""
+
+    async def run(self, arguments: str, context: Context) -> Message:
+        """The model is told of any exception but ToolUnavailable."""
+
+
+class ToolUnavailable(CallError):
+    """The tool's server failed. The row fails too, since the model would otherwise guess."""
+
+
+class FunctionTool:
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
             raise UsageError(f"servers refuse the tool name '{name}'; use up to 64 letters, digits, _ and -")
@@ -31,12 +45,11 @@ class Tool:
         code = getattr(inspect.unwrap(function), "__code__", None)
         file = Path(code.co_filename if code else "")
         self.version = digest(file.read_bytes()) if file.is_file() else b""
-        """Changes with the file that defines the function, which retires its stored results."""
 
-    async def run(self, arguments: str, context: Context) -> str:
+    async def run(self, arguments: str, context: Context) -> Message:
         checked = msgspec.json.decode(arguments.strip() or "{}", type=self._arguments)
         result = await context.call(self._function, **msgspec.structs.asdict(checked))
-        return as_text(msgspec.to_builtins(result))
+        return Message("tool", as_text(msgspec.to_builtins(result)))
 
 
 def _arguments_of(function: Callable[..., Any]) -> type[msgspec.Struct]:
@@ -109,18 +122,31 @@ async def answer_call(
         (request.messages, call, place), tool.version if tool else list(tools), request.temperature == 0
     )
 
+    seconds: float | None = None
+
     async def run() -> Message:
+        nonlocal seconds
+        began = time.monotonic()
         try:
             if tool is None:
                 raise LookupError(f"there is no tool '{call.name}'. {suggest(call.name, tools, 'tools')}")
-            text, is_error = await tool.run(call.arguments, context), False
+            told = await tool.run(call.arguments, context)
+            text, is_error = told.content, told.is_error
+        except ToolUnavailable as error:
+            report(error.message, True, time.monotonic() - began)
+            raise
         except (Exception, SystemExit) as error:
             text, is_error = f"{type(error).__name__}: {error}", True
+        seconds = time.monotonic() - began
         text = session.control.scrub(text).encode(errors="replace").decode()
         return Message("tool", text, tool_call_id=call.id, is_error=is_error)
 
+    def report(result: str, is_error: bool, seconds: float | None) -> None:
+        if context.observed:
+            outcome = {"result": result, "is_error": is_error, "branch": context.branch, "seconds": seconds}
+            place = {"id": call.id, "combination": context.lineage.combination}
+            context.emit("tool-completed", tool=call.name, arguments=call.arguments, **outcome, **place)
+
     result = await session.caller.stored(work, run, how)
-    if context.observed:
-        outcome = {"result": result.content, "is_error": result.is_error, "branch": context.branch}
-        context.emit("tool-completed", tool=call.name, arguments=call.arguments, **outcome)
+    report(result.content, result.is_error, seconds)
     return result

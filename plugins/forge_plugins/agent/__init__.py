@@ -50,6 +50,7 @@ class Options(Struct):
     specialists: Annotated[dict[str, Any], Meta(min_length=1)]
     planner: dict[str, Any] = {}
     max_steps: Annotated[int, Meta(ge=1, le=limits.PLAN_STEPS)] = 5
+    review: bool = True
 
 
 class Role(Struct, kw_only=True):
@@ -74,6 +75,7 @@ class Specialist(Role, kw_only=True):
     description: str = ""
     tools: list[str] | None = None
     max_turns: int | str | None = None
+    repairs: int | str | None = None
     schema: dict[str, Any] | Text | None = None
 
 
@@ -130,7 +132,9 @@ class Roles:
         self.specialists = {
             name: setup.asker(**unchecked | each.asking_keys()) for name, each in specialists.items()
         }
-        self.review = setup.asker(**keys, schema=prompts.VERDICT_SCHEMA, ensure=None)
+        self.review = (
+            setup.asker(**keys, schema=prompts.VERDICT_SCHEMA, ensure=None) if options.review else None
+        )
         self.answer = setup.asker(**keys)
 
 
@@ -189,10 +193,15 @@ class AgentRun:
         async def review(context: StepContext, content: Any) -> str | None:
             """A reply can be whole and valid, and still only say that the work was not done."""
             emit("specialist-response-completed", content=content)
+            if roles.review is None:
+                return None
             prompt = prompts.review(self._goal, step, Artifact(step.number, step.title, name, content))
             with _naming("its review"):
                 found = await roles.review(context, _messages(self._planner_system, prompt))
-            return f"the review found it undone: {found['reason']}" if found["verdict"] == "failed" else None
+            if found["verdict"] != "failed":
+                return None
+            emit("review-failed", reason=found["reason"])
+            return f"the review found it undone: {found['reason']}"
 
         step.mark("running")
         emit("step-started", plan=plan)
@@ -202,7 +211,9 @@ class AgentRun:
         try:
             with _naming(f"plan step {step.number} ({name})"):
                 ask = roles.specialists[name]
-                content = await ask(self._context, messages, on_event=thinking, find_fault=review)
+                content = await ask(
+                    self._context, messages, on_event=thinking, find_fault=review, send_back=True
+                )
         except CallError as error:
             step.mark(_status_after(error))
             emit("step-completed", plan=plan, status=step.status, error=_shown(error))

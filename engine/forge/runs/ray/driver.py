@@ -227,7 +227,10 @@ class DriverService:
 
     def on_emit(self, sender: str, event: bytes) -> None:
         try:
-            self._session.emit(pickle.loads(event))
+            heard = pickle.loads(event)
+            if heard.type == "value-failed":  # Only the driver knows the keys.
+                heard.data["error"]["message"] = self._session.control.scrub(heard.data["error"]["message"])
+            self._session.emit(heard)
         except (ImportError, AttributeError) as error:
             if not self._has_lost_event:
                 log.warning("an event from a Ray worker holds a class that only the worker has: %s", error)
@@ -250,6 +253,12 @@ class DriverService:
 
     async def on_read_text(self, sender: str, name: str) -> str:
         return await self._text_of(name)
+
+    async def on_list_tools(self, sender: str, server: str) -> Message:
+        return await self._session.control.list_tools(server)
+
+    async def on_call_tool(self, sender: str, server: str, tool: str, arguments: dict[str, Any]) -> Message:
+        return await self._session.control.call_tool(server, tool, arguments)
 
     async def on_stored(
         self, sender: str, work: Work, result: Message | None, how: AskOptions

@@ -20,7 +20,7 @@ from forge.core.chat import Image, Message, Reply, Request
 from forge.core.errors import CallError, ForgeError, SetupError
 from forge.core.events import RunEvent
 from forge.core.formats import Row, RowFile
-from forge.core.settings import Endpoint, Route, Settings
+from forge.core.settings import Endpoint, McpServer, Route, Settings
 from forge.core.values import digest
 from forge.pipeline.config import Config
 from forge.pipeline.document import Document
@@ -37,7 +37,7 @@ from forge.store.scratch import scratch_folder
 
 _SECONDS_TO_USE_LAST_REPLIES = 0.2
 _WORKERS = 1024
-_FOR_THE_DRIVER = ("endpoints", "models", "stages", "input", "output", "then")
+_FOR_THE_DRIVER = ("endpoints", "models", "stages", "input", "output", "then", "mcp")
 
 
 class Item(Struct):
@@ -152,6 +152,7 @@ class WorkerSetup(Struct, frozen=True):
             Endpoint(each.id, "", model=each.model, models=each.models, priority=each.priority)
             for each in config.settings.endpoints
         )
+        mcp = {name: McpServer(name, each.version) for name, each in config.settings.mcp.items()}
         needs = {
             (index, node.name): node.needs for index, graph in enumerate(job.graphs) for node in graph.nodes
         }
@@ -163,7 +164,9 @@ class WorkerSetup(Struct, frozen=True):
             raise SetupError(f"cannot send {error.filename} to the workers: {error.strerror}") from None
         folder = _rootless(config.folder)
         tables = {key: (each.rows.path.read_bytes(), each.columns) for key, each in config.tables.items()}
-        return cls(data, Settings(endpoints), job.binding, needs, folder, files, config.revisions, tables)
+        return cls(
+            data, Settings(endpoints, mcp=mcp), job.binding, needs, folder, files, config.revisions, tables
+        )
 
     def unpack(self, root: Path) -> list[Graph]:
         """The files keep their places relative to each other, below `root`."""
@@ -249,6 +252,14 @@ class RemoteCaller:
     async def read_text(self, name: str, text_of: TextOf) -> str:
         text: str = await self.call("read_text", name)  # The files are on the driver.
         return text
+
+    async def list_tools(self, server: str) -> Message:
+        listing: Message = await self.call("list_tools", server)
+        return listing
+
+    async def call_tool(self, server: str, tool: str, arguments: dict[str, Any]) -> Message:
+        result: Message = await self.call("call_tool", server, tool, arguments)
+        return result
 
     def halt(self, cause: CallError) -> None:
         self.tell("stop", cause)
