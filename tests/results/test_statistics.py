@@ -142,3 +142,12 @@ def test_a_difference_of_medians_has_the_p_of_an_exact_permutation_test():
     assert paired("median", [[[x], [y]] for x, y in zip(a, b, strict=True)]).difference.p == approx(
         test.pvalue
     )
+
+
+def test_an_interval_never_shows_a_difference_that_the_test_does_not():
+    rng = random.Random(0)
+    for _ in range(10):
+        labels = [rng.randrange(77) for _ in range(40)]
+        rows = [[[(each if rng.random() < right else -1, each)] for right in (0.15, 0.05)] for each in labels]
+        found = paired("macro_f1", rows).difference
+        assert found.p <= 0.05 or found.interval[0] <= 0 <= found.interval[1]

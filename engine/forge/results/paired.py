@@ -13,7 +13,7 @@ from msgspec import Struct, json
 
 from forge.core.aggregates import Aggregate
 from forge.core.errors import SetupError
-from forge.core.summary import Interval
+from forge.core.summary import ALPHA, Interval
 from forge.results import statistics
 from forge.results.statistics import Blocks
 from forge.store.scratch import scratch_db
@@ -153,6 +153,13 @@ class Difference(NamedTuple):
         return self.p / 2 if self.difference and (self.difference > 0) == upwards else 1 - self.p / 2
 
 
+def _difference(difference: float, interval: Interval | None, p: float) -> Difference:
+    """With few rows, or labels that are rare, an interval can be too narrow. It may not outdo the test."""
+    if interval and p > ALPHA:
+        interval = min(interval[0], 0), max(interval[1], 0)
+    return Difference(difference, interval, p)
+
+
 class Pair:
     """Two sides of one measure, `a` and `b`, over the rows that have a value in both."""
 
@@ -187,9 +194,9 @@ class Pair:
         if self._is_exact:
             only, rows = (self._only_a, self._only_b), self.a.rows
             interval = statistics.paired_rate_interval(*only, rows)
-            return Difference((only[0] - only[1]) / rows, interval, statistics.mcnemar(*only))
+            return _difference((only[0] - only[1]) / rows, interval, statistics.mcnemar(*only))
         a, b = self.a, self.b
-        return Difference(
+        return _difference(
             a.value - b.value, statistics.difference_interval(a, b), statistics.permutation_p(a, b)
         )
 
