@@ -7,12 +7,13 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from forge import Autoload, CallError, Discovery, ModelInfo, StageContext, Target
+from forge import Autoload, CallError, Discovery, Endpoint, ModelInfo, StageContext, Target
 from forge_plugins.discovery.listings import READY_STATES
 from forge_plugins.discovery.probes import ProbeClient, ProbeReply, dig, entries, text
 
 _log = logging.getLogger("forge")
 
+_UNLOAD_SECONDS = 5
 _RETRY_SECONDS = 60.0
 """How long a model that would not load is left to the chat calls."""
 
@@ -37,6 +38,8 @@ class NativeAutoload:
         self._options = context.options_as(Options)
         self._discovery: Discovery = context.stage("discovery")
         self._loads: dict[tuple[str, str | None, str], _Load] = {}
+        self._instances: dict[tuple[Endpoint, str], None] = {}
+        """What it has loaded in LM Studio, which never unloads a model that was asked for by name."""
 
     async def ensure_loaded(self, target: Target) -> bool:
         seen = target.info
@@ -64,6 +67,25 @@ class NativeAutoload:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        await self._unload(list(self._instances))
+
+    async def _unload(self, instances: list[tuple[Endpoint, str]]) -> None:
+        for endpoint, instance in instances:
+            self._instances.pop((endpoint, instance), None)
+            client = ProbeClient(self._http, endpoint, _UNLOAD_SECONDS)
+            await client.native("/api/v1/models/unload", {"instance_id": instance})
+            self._discovery.forget(endpoint)
+
+    async def _load_in_lmstudio(self, client: ProbeClient, target: Target, model: ModelInfo) -> ProbeReply:
+        """If there is no room, the models that it loaded before make way."""
+        answer = await request_load(client, target, model)
+        own = [each for each in self._instances if each[0].root == target.endpoint.root]
+        if answer.body is None and answer.status and own:
+            await self._unload(own)
+            answer = await request_load(client, target, model)
+        if instance := text(answer.body, "instance_id"):
+            self._instances[target.endpoint, instance] = None
+        return answer
 
     async def _load(self, target: Target, model: ModelInfo, deadline: float) -> bool:
         endpoint = target.endpoint
@@ -71,7 +93,8 @@ class NativeAutoload:
             self._http, endpoint, max(endpoint.timeout.total, self._options.deadline_seconds)
         )
         _log.info("Loading %s on %s", target.model, endpoint.id)
-        answer = await request_load(client, target, model)
+        load = self._load_in_lmstudio if target.server.kind == "lmstudio" else request_load
+        answer = await load(client, target, model)
         if target.server.kind == "llama-router":
             # The router refuses a load that another client began, and that one is as good.
             fault = await self._await_router(client, model, deadline)

@@ -36,6 +36,8 @@ class PriorityFallback:
         return [] if route.pinned else _serving(settings.model(model).on_overflow, settings)
 
     def decide(self, error: CallError) -> Decision:
+        if error.should_retry and error.code is not ErrorCode.OVERFLOW:
+            return Decision.RETRY
         return _DECISIONS.get(error.code, Decision.FAIL)
 
 

@@ -132,6 +132,8 @@ class AttemptLoop:
                 request = servers.embedded(target.endpoint.runtime).as_its_model_needs(request)
             if slot.shared_prefix:
                 request = replace(request, shared_prefix=slot.shared_prefix)
+            if self._call.miss is None and len(request.messages) > 2:
+                request = replace(request, is_conversation=True)
             sent = self._stages.build(request, target)
         except CallError as error:
             self._failed(backend, error, sent=False)
@@ -158,7 +160,8 @@ class AttemptLoop:
             raise self._listener_fault
         if isinstance(reply, CallError):
             if self._call.is_committed():
-                if self._stages.fallback.decide(reply) is Decision.RETRY:
+                is_servers = reply.code is not ErrorCode.INVALID_OUTPUT
+                if is_servers and self._stages.fallback.decide(reply) is Decision.RETRY:
                     backend.breaker.failed(reply)
                 raise reply
             if not (isinstance(reply, BatchGone) or self._has_adapted(reply, sent, request, target)):
@@ -188,7 +191,8 @@ class AttemptLoop:
         try:
             target = self.retries.with_timeouts(backend, target)
             dialect, settings = self._stages.dialect(target.api), self._call.route.settings
-            reader = ReplyReader(dialect, target, settings, self._listener(target), request)
+            hinted = target if sent.hint is None else replace(target, hint=sent.hint)
+            reader = ReplyReader(dialect, hinted, settings, self._listener(target), request)
             started, error = clock(), None
             try:
                 await transport.send(self._call, sent, target, backend, reader)

@@ -33,6 +33,14 @@ class BatchCancelled(RunStopped):
     """Its finished replies are in the store, and its other calls are in no batch."""
 
 
+class QueueFull(Exception):
+    """The provider ran none of the batch, since it queues only `limit` tokens."""
+
+    def __init__(self, limit: int, failure: HttpResponse) -> None:
+        self.limit = limit
+        self.failure = failure
+
+
 def item_id(name: str, item: bytes) -> str:
     """It holds the batch's name, so that a batch can be recognised by its results."""
     return f"{name}-{item.hex()}"
@@ -54,6 +62,8 @@ class BatchPoller:
         name = self.batch.name
         for batch_id in [self.batch.id] if self.batch.id else await self._candidates():
             state, is_ours = await self._ending(batch_id), self.batch.id is not None
+            if state.queue_limit and state.failure and is_ours:
+                raise QueueFull(state.queue_limit, state.failure)
             for url in state.results:
                 is_ours |= await self._with_retries(partial(self._download, url), has_ended=True)
             # One that was cancelled at once has no results to be recognised by.

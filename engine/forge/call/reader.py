@@ -252,6 +252,8 @@ def _is_another(answered: str, target: Target) -> bool:
     # Azure is asked for a deployment, and DeepSeek points its old names at new models.
     if target.server.kind == "azure" or target.endpoint.host == "api.deepseek.com":
         return False
+    if target.server.unlisted and re.sub(target.server.unlisted, "", target.model) == answered:
+        return False  # The other server's name for it, which a model here may have too.
     listed, info = target.server.find(answered), target.info
     if _ROUTER.search(target.model) or (listed and listed == info):
         return False

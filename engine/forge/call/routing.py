@@ -228,6 +228,11 @@ class RetryState:
         if sent and not batched and error.code is ErrorCode.TIMEOUT and not error.unreachable:
             failures.timeout_factor = min(2 * failures.timeout_factor, _LARGEST_TIMEOUT_FACTOR)
         match decision:
+            case Decision.RETRY if error.should_retry is False:
+                self._done.add(backend)
+                return 0
+            case Decision.RETRY if error.code is ErrorCode.INVALID_OUTPUT:
+                return self._spend_retry(backend, failures)  # The model failed, not its server.
             case Decision.RETRY if batched:
                 # Items fail by the thousand, and a probe would take hours, so the breaker is not told.
                 return self._spend_retry(backend, failures)

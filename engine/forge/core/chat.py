@@ -109,6 +109,8 @@ class Request(Struct, frozen=True, omit_defaults=True):
     """With `logprobs`: the reply is to list its tokens, each with this many of the likeliest."""
     extras: dict[str, Any] | None = None
     """A gateway client's other settings, by their names in chat completions. Each is sent or refused."""
+    is_conversation: bool = False
+    """Someone is waiting on a later turn of a chat, so the next request is likely to repeat this one."""
 
     @property
     def texts(self) -> list[str]:

@@ -86,6 +86,7 @@ class CallError(ForgeError):
         retry_after: float | None = None,
         unreachable: bool = False,
         shared_window: bool = False,
+        should_retry: bool | None = None,
     ) -> None:
         super().__init__(code, message)
         self.code = code
@@ -98,6 +99,8 @@ class CallError(ForgeError):
         """No connection was made, so the request cannot be to blame."""
         self.shared_window = shared_window
         """The window that overflowed holds all the server's active calls, so this one may fit alone."""
+        self.should_retry = should_retry
+        """Whether the same request may succeed there, if the server says so apart from its status."""
 
     def __str__(self) -> str:
         return f"{self.code}: {self.message}"

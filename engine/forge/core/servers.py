@@ -1,6 +1,7 @@
 """What is known of a server, and what passes to and from it."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Hashable, Mapping
 from typing import Any, Protocol
 
 from msgspec import Struct
@@ -26,7 +27,7 @@ class ModelInfo(Struct, frozen=True):
     weights: str | None = None
     """What identifies the weights, such as a digest. It must not change when the server restarts."""
     capabilities: frozenset[str] | None = None
-    """Among others `tools`, `thinking`, `adaptive-thinking`, `effort` and `structured-outputs`."""
+    """Among others `tools`, `thinking`, `adaptive-thinking`, `always-thinks` and `structured-outputs`."""
 
 
 class ServerInfo(Struct, frozen=True):
@@ -40,11 +41,16 @@ class ServerInfo(Struct, frozen=True):
     """A model that is not listed is not there, even if the server would answer to its name."""
     loads_on_demand: bool = False
     """Asking for one model may push another out of memory."""
+    unlisted: str | None = None
+    """A pattern for names that it passes on to another server, and so need not list."""
 
     def find(self, name: str) -> ModelInfo | None:
         models = self.models or ()
         exact = next((model for model in models if model.id == name), None)
-        return exact or next((model for model in models if name in model.aliases), None)
+        found = exact or next((model for model in models if name in model.aliases), None)
+        if found is None and self.unlisted and re.search(self.unlisted, name):
+            return ModelInfo(name)
+        return found
 
 
 class Target(Struct, frozen=True):
@@ -55,6 +61,8 @@ class Target(Struct, frozen=True):
     settings: ModelSettings
     server: ServerInfo
     info: ModelInfo | None
+    hint: Hashable = None
+    """While a reply is read: the `hint` of the HttpRequest that it answers."""
 
     @property
     def api(self) -> str:
@@ -70,6 +78,8 @@ class HttpRequest(Struct, frozen=True):
     streamed: bool
     messages: tuple[Message, ...] = ()
     """As the model sees them, if the dialect may add words. Token counts and `forge plan` use them."""
+    hint: Hashable = None
+    """What the dialect's translator needs to know of this request."""
 
 
 class HttpResponse(Struct, frozen=True):

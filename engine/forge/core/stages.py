@@ -208,6 +208,8 @@ class BatchState(Struct, frozen=True):
     """Why the batch as a whole failed, as a live call would have been told."""
     is_cancelled: bool = False
     """Its owner cancelled it, so the same run does not submit its calls again."""
+    queue_limit: int | None = None
+    """With a `failure`: none of it was run, because the provider queues only this many tokens."""
 
 
 class BatchApi(Protocol):

@@ -1,5 +1,6 @@
 """Public helpers for writing a dialect. The built-in dialects are made of them."""
 
+from forge.core.text import common_length
 from forge.core.vectors import packed
 from forge.dialects.decoding import Blocks, FinishReasons, JsonTranslator, PartialReply
 from forge.dialects.failures import BAD_JSON, classify, error_in_reply, not_a_reply
@@ -19,6 +20,7 @@ __all__ = [
     "anthropic_url",
     "api_url",
     "classify",
+    "common_length",
     "error_in_reply",
     "fields_set",
     "is_azure",

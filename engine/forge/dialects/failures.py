@@ -49,8 +49,10 @@ _FILTERED = r"content_filter|content_policy_violation|flagged"
 _CALLERS_FAULT = (
     r"json schema conversion failed|invalid json schema|(parse|initialize) (grammar|samplers)"
     r"|requires --jinja|jinja exception|failed to (load|process|decode) image|image: unknown format"
-    r"|vocabulary required for format"
+    r"|vocabulary required for format|only supported in v1/responses"
 )
+_MODELS_FAULT = ("tool_use_failed", "json_validate_failed")
+"""Groq's codes for a reply that it could not parse. It sends them as a 400."""
 _ECHO = r", 'input': |input_value="  # Pydantic's validation errors quote the request.
 _STATUS_OF_TYPE = (
     ("rate_limit|too_many_requests", 429),
@@ -69,11 +71,13 @@ def classify(response: HttpResponse, target: Target) -> CallError:
         return CallError(ErrorCode.MODEL_NOT_FOUND, message, status=status)
     complaint = _Complaint(response.body)
     wait = retry_after(headers)
-    code = _code(status, complaint.searched, wait)
+    wait = complaint.retry_delay if wait is None else wait
     message = f"HTTP {status}: {complaint.message}"
     if status in (404, 405) and target.model not in message and not re.search(_NO_MODEL, complaint.searched):
         message += f"; check the url of endpoint '{target.endpoint.id}' and the model's name"
-    return CallError(code, message, status=status, retry_after=wait, shared_window=complaint.shared_window)
+    error = complaint.error(message, status, wait)
+    error.should_retry = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), error.should_retry)
+    return error
 
 
 def error_in_reply(payload: bytes) -> CallError:
@@ -83,8 +87,7 @@ def error_in_reply(payload: bytes) -> CallError:
         return CallError(ErrorCode.MODEL_NOT_FOUND, f"{complaint.message}; check the endpoint's url")
     implied = (status for words, status in _STATUS_OF_TYPE if re.search(words, complaint.searched))
     status = complaint.status or next(implied, None)
-    code = _code(status or 500, complaint.searched, None)
-    return CallError(code, complaint.message, status=status, shared_window=complaint.shared_window)
+    return complaint.error(complaint.message, status, complaint.retry_delay)
 
 
 def not_a_reply(payload: bytes) -> CallError:
@@ -161,12 +164,28 @@ class _Complaint:
     def __init__(self, body: bytes) -> None:
         self.status: int | None = None
         self.is_error = False
+        self.retry_delay: float | None = None
+        self._is_daily_limit = False
         self._labels: list[str] = []
         text = self._unwrap(body.decode("utf-8-sig", errors="replace"), 0)
         text = re.split(_ECHO, text[:_SEARCHED_CHARS], maxsplit=1)[0]
         self.message = excerpt(text) or "an empty body"
         self.searched = " ".join([*self._labels, text]).lower()
-        self.shared_window = _SHARED_WINDOW in self.searched
+
+    def error(self, message: str, status: int | None, wait: float | None) -> CallError:
+        if any(label in self._labels for label in _MODELS_FAULT):
+            return CallError(ErrorCode.INVALID_OUTPUT, message, status=status, should_retry=True)
+        if self._is_daily_limit:  # It comes with a delay of seconds all the same.
+            return CallError(ErrorCode.QUOTA, message, status=status)
+        code, is_shared = _code(status or 500, self.searched, wait), _SHARED_WINDOW in self.searched
+        return CallError(code, message, status=status, retry_after=wait, shared_window=is_shared)
+
+    def _note_google_detail(self, detail: dict[str, Any]) -> None:
+        if delay := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)s", str(detail.get("retryDelay"))):
+            self.retry_delay = float(delay[1])
+        violations = detail.get("violations")
+        for each in violations if isinstance(violations, list) else ():
+            self._is_daily_limit |= isinstance(each, dict) and "PerDay" in str(each.get("quotaId"))
 
     def _unwrap(self, value: Any, depth: int) -> str:
         if depth > _DEEPEST_WRAPPING or value is None:
@@ -194,6 +213,9 @@ class _Complaint:
                 self._labels.append(label[:100])
         if isinstance(details := fields.get("details"), dict):
             self._labels.append(str(details.get("error_code"))[:100])
+        for detail in details if isinstance(details, list) else ():
+            if isinstance(detail, dict):
+                self._note_google_detail(detail)
         parts = (fields.get(key) for key in ("error", "message", "detail", "msg"))
         text = ": ".join(filter(None, (self._unwrap(part, depth + 1) for part in parts)))
         if isinstance(metadata := fields.get("metadata"), dict) and metadata.get("raw"):  # OpenRouter.

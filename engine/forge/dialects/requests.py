@@ -6,7 +6,8 @@ from urllib.parse import urlsplit
 from forge.core.chat import Request
 from forge.core.settings import Endpoint
 
-_PASTED_ROUTES = ("/chat/completions", "/v1/messages", "/api/chat")
+_PASTED_ROUTES = ("/chat/completions", "/v1/responses", "/v1/messages", "/api/chat")
+_BASE_PATHS = {"openrouter.ai": "/api/v1", "api.groq.com": "/openai/v1", "api.fireworks.ai": "/inference/v1"}
 _AZURE_HOSTS = (".azure.com", ".azure.us", ".azure.cn", ".azure-api.net")
 
 
@@ -39,7 +40,7 @@ def key_headers(endpoint: Endpoint, api: str) -> dict[str, str]:
 
 def fields_set(request: Request) -> set[str]:
     """What the request asks of a server beyond its messages, so that a dialect can refuse what it lacks."""
-    fields = set(request.__struct_fields__) - {"messages", "optional", "shared_prefix", "extras"}
+    fields = set(request.__struct_fields__) - {"messages", "optional", "shared_prefix", "is_conversation", "extras"}
     given = {name for name in fields if getattr(request, name) not in (None, (), {})}
     if any(message.documents for message in request.messages):
         given.add("documents")
@@ -71,7 +72,9 @@ def _api_base(url: str) -> str:
         return f"{base.removesuffix('/openai')}/openai/v1"
     if parts.hostname == "generativelanguage.googleapis.com" and parts.path in ("", "/v1beta"):
         return f"{base.removesuffix('/v1beta')}/v1beta/openai"
-    if parts.hostname == "openrouter.ai" and not parts.path:
-        return f"{base}/api/v1"
+    if parts.hostname in _BASE_PATHS and not parts.path:
+        return base + _BASE_PATHS[parts.hostname]
+    if is_azure(base) and parts.path == "/models":  # Foundry's route for other makers' models.
+        return base
     versioned = any(part[:1] == "v" and part[1:2].isdigit() for part in parts.path.split("/"))
     return base if versioned or "/deployments/" in parts.path else f"{base}/v1"

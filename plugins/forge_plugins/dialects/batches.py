@@ -1,5 +1,6 @@
 """The batch APIs of OpenAI and Anthropic."""
 
+import re
 import secrets
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -13,7 +14,6 @@ from forge.dialects import BAD_JSON, anthropic_url, api_url, classify, key_heade
 
 # OpenAI's batch API: a JSONL file is uploaded, and results come back in two files.
 
-_ROUTE = "/v1/chat/completions"
 _ENDED = ("completed", "failed", "expired", "cancelled")
 
 
@@ -74,12 +74,13 @@ class OpenAIBatches:
         return "openai-version" in response.headers
 
     def line(self, item: str, sent: HttpRequest) -> bytes:
-        return json.encode({"custom_id": item, "method": "POST", "url": _ROUTE, "body": _unstreamed(sent)})
+        route = "/v1/responses" if sent.url.endswith("/responses") else "/v1/chat/completions"
+        return json.encode({"custom_id": item, "method": "POST", "url": route, "body": _unstreamed(sent)})
 
     async def submit(self, name: str, lines: Sequence[bytes]) -> str:
         order = {
             "input_file_id": await self._upload(name, lines),
-            "endpoint": _ROUTE,
+            "endpoint": json.decode(lines[0])["url"],
             "completion_window": "24h",
             "metadata": {"forge": name},
         }
@@ -110,14 +111,17 @@ class OpenAIBatches:
         found = self._client.read(
             await self._client.fetch(self._url(f"batches/{quote(batch, safe='')}")), _OpenAIBatch
         )
-        counts, fault = found.request_counts or _Counts(), None
+        counts, fault, limit = found.request_counts or _Counts(), None, None
         if found.status == "failed" and found.errors and found.errors.data:
             error = found.errors.data[0]
-            fault = _failure(429 if error.get("code") == "token_limit_exceeded" else 400, error)
+            is_full = error.get("code") == "token_limit_exceeded"
+            fault = _failure(429 if is_full else 400, error)
+            if is_full and (stated := re.search(r"Limit: (\d[\d,]{0,20})", str(error.get("message")))):
+                limit = int(stated[1].replace(",", ""))
         files = filter(None, (found.output_file_id, found.error_file_id))
         urls = tuple(self._url(f"files/{quote(file, safe='')}/content") for file in files)
         done = counts.completed + counts.failed
-        return BatchState(found.status in _ENDED, done, urls, fault, found.status == "cancelled")
+        return BatchState(found.status in _ENDED, done, urls, fault, found.status == "cancelled", limit)
 
     def result(self, line: bytes) -> tuple[str, HttpResponse]:
         found = _decoded(line, _OpenAIResult)

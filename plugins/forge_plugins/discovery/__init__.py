@@ -126,7 +126,7 @@ class CachedDiscovery:
 
 
 _DOWN_STATUSES = (502, 503, 504, 529)
-_KNOWN_APIS = (None, "openai", "anthropic", "ollama")
+_KNOWN_APIS = (None, "openai", "responses", "anthropic", "ollama")
 
 
 class _Native(Struct, frozen=True):

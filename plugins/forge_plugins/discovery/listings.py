@@ -34,10 +34,10 @@ _HOSTED = {
     "generativelanguage.googleapis.com": "gemini",
     "openrouter.ai": "openrouter",
     "api.cerebras.ai": "generic",
-    "api.deepseek.com": "generic",
+    "api.deepseek.com": "deepseek",
     "api.fireworks.ai": "generic",
     "api.groq.com": "generic",
-    "api.mistral.ai": "generic",
+    "api.mistral.ai": "mistral",
     "api.together.xyz": "generic",
     "api.x.ai": "generic",
 }
@@ -161,6 +161,8 @@ def _anthropic_model(name: str, entry: Any) -> ModelInfo:
     capabilities = {
         ours for ours, path in _ANTHROPIC_CAPABILITIES.items() if flag(offered, *path, "supported")
     }
+    if flag(offered, "thinking", "types", "disabled", "supported") is False:
+        capabilities.add("always-thinks")
     undated = re.sub(r"-\d{8}$", "", name)
     return ModelInfo(
         name,
@@ -332,6 +334,8 @@ def _weights(*parts: str | int | None) -> str:
 # Ollama's own listings: what it has, what is loaded, and what each model can do.
 
 _SHOWN_AT_ONCE = 8
+_CLOUD_NAME = r"(?i)[:-]cloud$"
+"""Ollama passes these to its own service, whether or not they were pulled."""
 
 
 class _Details(Struct, frozen=True):
@@ -358,7 +362,7 @@ class OllamaReader:
             _ollama_model(name, entry, shown, loaded)
             for (name, entry), shown in zip(listed.items(), details, strict=True)
         )
-        return ServerInfo("ollama", "ollama", models, listing_is_complete=True, loads_on_demand=True)
+        return ServerInfo("ollama", "ollama", models, listing_is_complete=True, loads_on_demand=True, unlisted=_CLOUD_NAME)
 
     async def _details(self, client: ProbeClient, name: str, entry: Any) -> _Details:
         listed = _Details(words(entry, "capabilities"), size(entry, "details", "context_length"))

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from forge import Attempt, Message, Request, Target
+from forge.dialects import common_length
 
 if TYPE_CHECKING:
     from forge_plugins.semaphore import Charge
@@ -248,7 +249,7 @@ class Group:
     def _widened_for(self, text: str) -> Group:
         """This group, or a new one around it, that `text` also fits."""
         own = self._common or _text(self._sample)
-        length = _common_length(own, text)
+        length = common_length(own, text)
         group = self if length >= self.depth else self._enclose(own, length)
         group._common = own[:length]
         group._mark = _natural_end(group._common, self._sample)
@@ -268,17 +269,6 @@ class Group:
 
 def _text(messages: Messages) -> str:
     return "".join([message.content for message in messages])
-
-
-def _common_length(one: str, other: str) -> int:
-    low, high = 0, min(len(one), len(other))
-    while low < high:
-        middle = (low + high + 1) // 2
-        if other.startswith(one[low:middle], low):
-            low = middle
-        else:
-            high = middle - 1
-    return low
 
 
 def _natural_end(common: str, messages: Messages) -> int:
