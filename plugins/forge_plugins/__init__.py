@@ -46,6 +46,7 @@ def forge_fallback() -> Offers:
 def forge_translation() -> Offers:
     return _offer(
         openai="dialects.openai:OpenAIDialect",
+        responses="dialects.openai:responses_dialect",
         anthropic="dialects.anthropic:AnthropicDialect",
         ollama="dialects.ollama:OllamaDialect",
     )

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+import forge
 from forge import BlockEnd, BlockStart, CallError, Finish, ServerInfo, TextDelta, Usage, UsageReport
 from forge_plugins.dialects.anthropic import AnthropicDialect
 from forge_plugins.dialects.ollama import OllamaDialect
@@ -13,7 +14,7 @@ from forge_plugins.dialects.openai import OpenAIDialect
 
 DIALECTS = {"openai": OpenAIDialect, "anthropic": AnthropicDialect, "ollama": OllamaDialect}
 CONTEXT = SimpleNamespace(http=None)
-TARGET = SimpleNamespace(endpoint=SimpleNamespace(url="http://host"), model="m", server=ServerInfo())
+TARGET = forge.Target(forge.Endpoint("e", "http://host"), "m", forge.ModelSettings(), ServerInfo(), None)
 DONE = b"data: [DONE]\n\n"
 
 

@@ -56,7 +56,7 @@ class Server:
 
     def chats(self):
         """The route of each chat request that the server itself has logged."""
-        routes = r'POST\s+"?(/api/chat|/v1/chat/completions|/v1/messages)["\s]'
+        routes = r'POST\s+"?(/api/chat|/v1/chat/completions|/v1/responses|/v1/messages)["\s]'
         return re.findall(routes, self.log.read_text(errors="replace"))
 
     def kill(self):

@@ -2,35 +2,29 @@
 
 import asyncio
 import logging
-import secrets
-import time
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from copy import copy
-from typing import Any
 
 from msgspec import Struct
 
-from forge.call.batch_poller import BatchCancelled, BatchLost, BatchPoller, item_id
 from forge.call.caller import CacheMiss
+from forge.call.markers import guarded
 from forge.call.reader import ReplyReader
 from forge.call.routing import Backend
 from forge.call.scope import CallScope
-from forge.call.transport import BatchGone, Call
-from forge.call.markers import guarded
+from forge.call.transport import Call
 from forge.call.waves import Entry, Waves
-from forge.core.calls import RunStopped
-from forge.core.errors import CallError, ErrorCode
-from forge.core.servers import HttpRequest, HttpResponse, Target
+from forge.core.errors import CallError
+from forge.core.servers import HttpRequest, Target
 from forge.core.stages import Attempt, BatchApi, BatchDialect, Slot
 from forge.core.text import counted
 from forge.core.values import digest
-from forge.store.batches import Batch, BatchItem, BatchTable
+from forge.store.batches import BatchItem, BatchTable
 from forge.store.locks import turn
 from forge.store.replies import Store
 
 log = logging.getLogger("forge")
-
 
 
 class _BatchSlot(Struct, frozen=True):
@@ -163,5 +157,3 @@ class BatchTransport:
             self._apis[endpoint.id] = api
         finally:
             del self._probes[target.endpoint.id]
-
-

@@ -16,7 +16,9 @@ Amounts = dict[str, float]
 
 _SAMPLE_SIZE = 5000
 
-RAISING_THE_COST = frozenset(("n", "best_of", "max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict", "model"))
+RAISING_THE_COST = frozenset(
+    ("n", "best_of", "max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict", "model")
+)
 
 
 class Budget:

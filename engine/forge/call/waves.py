@@ -4,36 +4,27 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator, Coroutine, Sequence
-from contextlib import asynccontextmanager
+from collections import defaultdict
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager, suppress
 from copy import copy
+from math import inf
 from typing import Any
 
 from msgspec import Struct
-
-from forge.call.batch_poller import BatchCancelled, BatchLost, BatchPoller, item_id
-from forge.call.caller import CacheMiss
-from forge.call.reader import ReplyReader
-from forge.call.routing import Backend
-from forge.call.scope import CallScope
-from forge.call.transport import BatchGone, Call
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from math import inf
 from msgspec.structs import replace
-from forge.call.batch_poller import QueueFull
+
+from forge.call.batch_poller import BatchCancelled, BatchLost, BatchPoller, QueueFull, item_id
 from forge.call.prefixes import LEAST_SHARED, shared_prefixes
-from forge.core.chat import Request
+from forge.call.scope import CallScope
+from forge.call.transport import BatchGone
 from forge.core.calls import RunStopped
+from forge.core.chat import Request
 from forge.core.errors import CallError, ErrorCode
 from forge.core.servers import HttpRequest, HttpResponse, Target
-from forge.core.stages import Attempt, BatchApi, BatchDialect, Slot
+from forge.core.stages import BatchApi
 from forge.core.text import counted
-from forge.core.values import digest
 from forge.store.batches import Batch, BatchItem, BatchTable
-from forge.store.locks import turn
-from forge.store.replies import Store
 
 log = logging.getLogger("forge")
 
@@ -68,7 +59,7 @@ class _Queue:
             self._emptied.clear()
 
     def shrink(self, limit: int, failed_alone: int | None) -> bool:
-        """`failed_alone` is the bytes of a batch that had the queue to itself. False if less would not help."""
+        """`failed_alone` is the bytes of a batch that had the queue to itself. False if no use."""
         if failed_alone is None:
             self.most_bytes = min(self.most_bytes, limit * _BYTES_PER_TOKEN)
         elif failed_alone > limit:
@@ -114,9 +105,7 @@ class Waves:
         self._cancelled: BatchCancelled | None = None
         self.pollers: set[BatchPoller] = set()
 
-    async def response(
-        self, item: BatchItem, entry: Entry, api: BatchApi
-    ) -> HttpResponse:
+    async def response(self, item: BatchItem, entry: Entry, api: BatchApi) -> HttpResponse:
         """From the batch that holds the item already, or else from a new one."""
         target = entry.target
         while True:
@@ -226,7 +215,9 @@ class Waves:
         for item, entry, length in zip(wave.long, entries, lengths, strict=True):
             if length:
                 with suppress(CallError):
-                    sent = self._scope.service.stages.build(replace(entry.request, shared_prefix=length), entry.target)
+                    sent = self._scope.service.stages.build(
+                        replace(entry.request, shared_prefix=length), entry.target
+                    )
                     if sent.url == entry.sent.url:
                         wave.lines[item] = wave.api.line(item_id(wave.name, item.name), sent)
 

@@ -76,7 +76,9 @@ def classify(response: HttpResponse, target: Target) -> CallError:
     if status in (404, 405) and target.model not in message and not re.search(_NO_MODEL, complaint.searched):
         message += f"; check the url of endpoint '{target.endpoint.id}' and the model's name"
     error = complaint.error(message, status, wait)
-    error.should_retry = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), error.should_retry)
+    error.should_retry = {"true": True, "false": False}.get(
+        headers.get("x-should-retry", ""), error.should_retry
+    )
     return error
 
 

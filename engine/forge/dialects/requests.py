@@ -40,7 +40,13 @@ def key_headers(endpoint: Endpoint, api: str) -> dict[str, str]:
 
 def fields_set(request: Request) -> set[str]:
     """What the request asks of a server beyond its messages, so that a dialect can refuse what it lacks."""
-    fields = set(request.__struct_fields__) - {"messages", "optional", "shared_prefix", "is_conversation", "extras"}
+    fields = set(request.__struct_fields__) - {
+        "messages",
+        "optional",
+        "shared_prefix",
+        "is_conversation",
+        "extras",
+    }
     given = {name for name in fields if getattr(request, name) not in (None, (), {})}
     if any(message.documents for message in request.messages):
         given.add("documents")

@@ -11,7 +11,7 @@ import msgspec
 from aiohttp import web
 
 from forge.testing.kinds.generic import Refusal
-from forge.testing.script import Json, Raw, to_json
+from forge.testing.script import Json, Raw, count_input, to_json
 
 if TYPE_CHECKING:
     from forge.testing.server import FakeServer
@@ -24,6 +24,7 @@ class Batch:
     order: Json = field(default_factory=dict)  # OpenAI's parameters
     results: dict[str, tuple[int, Json] | None] = field(default_factory=dict)  # None if it expired
     created: float = field(default_factory=time.time)
+    error: Json | None = None  # why OpenAI ran none of it
     cancelled_after: int | None = None  # how many requests were finished when its owner cancelled it
 
     @property
@@ -35,6 +36,7 @@ class _Routes:
     def __init__(self, server: FakeServer) -> None:
         self._server = server
         self._files: dict[str, bytes] = {}
+        self._ended: set[str] = set()
 
     def _new(self, entries: list[Json], body: str) -> Batch:
         requests = {entry["custom_id"]: entry[body] for entry in entries}
@@ -78,19 +80,38 @@ class OpenAIRoutes(_Routes):
                 entries = msgspec.json.Decoder().decode_lines(self._files[order["input_file_id"]])
                 if len({(each["method"], each["url"], each["body"]["model"]) for each in entries}) > 1:
                     raise Refusal(400, "A batch must be for one model.", code="mismatched_model")
+                if entries and entries[0]["url"] != order["endpoint"]:
+                    raise Refusal(400, "A request's url must be the batch's endpoint.", code="invalid_url")
                 batch = self._new(entries, "body")
                 batch.order = order
+                if error := self._queue_error(batch):
+                    batch.error = error
+                    self._server.batches.append(batch)
+                    return self._describe(batch)
                 answer = await self._server.accept_batch(batch, request, order["endpoint"])
                 return answer or self._describe(batch)
             case "GET", "v1", "batches":
                 page = self._page(request.query.get("limit", "20"), request.query.get("after"))
                 return Raw(to_json(page), headers={"openai-version": "2020-10-01"})
             case "GET", "v1", "batches", name:
+                if not self._server.hold_batches:
+                    self._ended.add(name)
                 return self._describe(self._find(name))
             case "GET", "v1", "files", name, "content":
                 kind, _, name = name.partition("-")
                 return _jsonl(self._lines(self._find(name))[kind])
         return None
+
+    def _queue_error(self, batch: Batch) -> Json | None:
+        limit = self._server.batch_queue
+        queued = [each for each in self._server.batches if not (each.error or each.id in self._ended)]
+        if (
+            limit is None
+            or sum(count_input(body) for each in (*queued, batch) for body in each.requests.values()) <= limit
+        ):
+            return None
+        message = f"Enqueued token limit reached for this model. Limit: {limit:,} enqueued tokens."
+        return {"code": "token_limit_exceeded", "message": message, "line": None, "param": None}
 
     def _upload(self, content_type: str, body: bytes) -> Json:
         form = message_from_bytes(f"Content-Type: {content_type}\r\n\r\n".encode() + body)
@@ -115,6 +136,8 @@ class OpenAIRoutes(_Routes):
     def _describe(self, batch: Batch) -> Json:
         described = {**batch.order, "id": batch.id, "object": "batch", "created_at": int(batch.created)}
         counts = {"total": len(batch.requests), "completed": 0, "failed": 0}
+        if batch.error:
+            return {**described, "status": "failed", "errors": {"data": [batch.error]}}
         if self._server.hold_batches:
             return {**described, "status": "in_progress", "request_counts": counts}
         files = self._lines(batch)

@@ -31,7 +31,7 @@ class Call:
 
     number: int  # from 1, in order of arrival
     model: str
-    api: str  # "openai", "anthropic" or "ollama"
+    api: str  # "openai", "responses", "anthropic" or "ollama"
     path: str
     streamed: bool
     body: Json
@@ -53,6 +53,8 @@ class Call:
     @property
     def texts(self) -> list[str]:
         """Those to embed or to rerank. A chat request has none."""
+        if self.api == "responses":
+            return []
         given = self.body.get("documents") or self.body.get("input") or []
         return [given] if isinstance(given, str) else list(given)
 
@@ -67,21 +69,40 @@ class Call:
     @property
     def max_tokens(self) -> int | None:
         cap: int | None = self.body.get("max_completion_tokens") or self.body.get("max_tokens")
-        return cap or (self.body.get("options") or {}).get("num_predict")
+        return (
+            cap or self.body.get("max_output_tokens") or (self.body.get("options") or {}).get("num_predict")
+        )
 
     @property
     def has_images(self) -> bool:
         return any(
-            message.get("images") or _has_part(message, "image", "image_url")
-            for message in self.body.get("messages", ())
+            message.get("images") or _has_part(message, "image", "image_url", "input_image")
+            for message in sent_messages(self.body)
         )
 
 
+def sent_messages(body: Json) -> list[Json]:
+    """With the system prompt. A response's items are given as the messages that they stand for."""
+    system = body.get("system") or body.get("instructions")
+    messages = [{"role": "system", "content": system}] if system else []
+    given = body.get("messages") or body.get("input") or ()
+    for item in [given] if isinstance(given, str) else given:
+        if not isinstance(item, dict):
+            messages.append({"role": "user", "content": str(item)})
+        elif item.get("type") == "function_call_output":
+            messages.append({"role": "tool", "content": item["output"]})
+        elif item.get("type") == "function_call":
+            if not messages or messages[-1]["role"] != "assistant":
+                messages.append({"role": "assistant", "content": ""})
+        elif "role" in item:
+            messages.append(item)
+    return messages
+
+
 def plain_messages(body: Json) -> list[dict[str, str]]:
-    system = [{"role": "system", "content": body["system"]}] if body.get("system") else []
     return [
         {"role": "tool" if _has_part(m, "tool_result") else m["role"], "content": text_of(m.get("content"))}
-        for m in [*system, *body.get("messages", ())]
+        for m in sent_messages(body)
     ]
 
 
@@ -147,7 +168,7 @@ class Answer:
     delay: float = 0  # seconds before the headers
     token_delay: float = 0  # seconds before each streamed piece
     chunk_size: int | None = None  # characters in a streamed piece; by default a word
-    signature: str = "fake-signature"  # of the thinking block, on the Anthropic route
+    signature: str = "fake-signature"  # of the reasoning, on Anthropic's route and in a response
     redacted_reasoning: str = ""  # on the Anthropic route
 
 

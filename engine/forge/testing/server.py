@@ -49,6 +49,7 @@ class FakeServer(Machine):
     vectors: Callable[[Call], object] | None = None
     port: int = 0
     hold_batches: bool = False  # while true, no batch ends
+    batch_queue: int | None = None  # the input tokens that OpenAI's unfinished batches may hold
     on_batch: Callable[[Batch], object] | None = None  # may give the answer to a batch's submission
 
     def __post_init__(self) -> None:

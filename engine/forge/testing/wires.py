@@ -130,7 +130,10 @@ class OpenAIWire(Wire):
             "prompt_tokens": self.usage.input_tokens,
             "completion_tokens": self.usage.output_tokens,
             "total_tokens": self.usage.input_tokens + self.usage.output_tokens,
-            "prompt_tokens_details": {"cached_tokens": self.usage.cached_tokens},
+            "prompt_tokens_details": {
+                "cached_tokens": self.usage.cached_tokens,
+                "cache_write_tokens": self.usage.cache_write_tokens,
+            },
         }
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import json
 
-from forge import CallError, ErrorCode, JsonMode, Request, Target
+from forge import CallError, Effort, ErrorCode, JsonMode, Request, Target, Thought
 from forge.dialects import FinishReasons
 
 Refused = Collection[Hashable]
@@ -32,6 +32,10 @@ _ABOUT_REASONING = (
     r"reasoning(?![ _](model|content|details))|\bthink|effort|budget_tokens|chat_template_kwargs"
 )
 _ABOUT_SOMETHING_ELSE = r"messages[.\[]|signature|temperature|top_[pk]|tool_choice"
+_ABOUT_MUST_REASON = r"\blow\b|disabled|mandatory"
+_ABOUT_STALE_THOUGHTS = (
+    r"bound to a different conversation|thinking.{0,80}cannot be modified|encrypted.content"
+)
 _ABOUT_THE_SYSTEM_ROLE = r"system (role|message|prompt|instruction)|developer instruction|must alternate"
 
 
@@ -77,8 +81,25 @@ class Refusals:
             refused.add((field, getattr(request, field)))
         if re.search(_ABOUT_THE_SYSTEM_ROLE, complaint):
             refused.add("system")
-        if re.search(_ABOUT_REASONING, complaint) and not re.search(_ABOUT_SOMETHING_ELSE, complaint):
-            refused.add(("reasoning", request.reasoning_budget))
+        if "cache_control" in complaint:
+            self.note_for_server(target, "cache_control")
+        elif "prompt_cache" in complaint:
+            refused.add("cache_control")
+        if re.search(_ABOUT_STALE_THOUGHTS, complaint):
+            # They are signed for a conversation that has since been edited, or for another server.
+            refused.update(thought_key(each) for message in request.messages for each in message.thoughts)
+        elif re.search(_ABOUT_REASONING, complaint) and not re.search(_ABOUT_SOMETHING_ELSE, complaint):
+            budget = request.reasoning_budget
+            controls = [sent.get(name) for name in ("reasoning_effort", "reasoning", "output_config")]
+            refused.add(("reasoning", budget))
+            if budget in (0, "none", "minimal"):
+                if any(
+                    each == "low" or (isinstance(each, dict) and each.get("effort") == "low")
+                    for each in controls
+                ):
+                    refused.add(("reasoning", "low"))
+                elif re.search(_ABOUT_MUST_REASON, complaint):
+                    refused.add(("low instead", budget))
 
     def _learn_json(self, complaint: str, mode: JsonMode, request: Request, target: Target) -> None:
         """`mode` is the one that was sent. A doubtful complaint counts against this schema alone."""
@@ -92,6 +113,17 @@ class Refusals:
             self.of(target).add(mode)
         else:
             self.note_for_server(target, mode)
+
+
+def thought_key(thought: Thought) -> Hashable:
+    return "thought", hash(json.encode(thought.signature))
+
+
+def budget_to_send(asked: int | Effort, refused: Refused) -> int | Effort | None:
+    """A model that must reason gets `low`, since with no setting it would reason more."""
+    if ("reasoning", asked) not in refused:
+        return asked
+    return "low" if ("low instead", asked) in refused and ("reasoning", "low") not in refused else None
 
 
 def mentions(complaint: str, name: str) -> bool:

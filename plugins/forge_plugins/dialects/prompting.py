@@ -1,7 +1,9 @@
 """Says in words what a server has no control for, and what every request builder shares."""
 
+import re
 from base64 import b64encode
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from msgspec import json, structs
@@ -64,6 +66,13 @@ def with_notes(messages: tuple[Message, ...], notes: Sequence[str], refused: Ref
             *messages[1:],
         )
     return (Message("system", "\n\n".join(notes)), *messages)
+
+
+@lru_cache(maxsize=256)
+def gpt_version(model: str) -> tuple[int, int]:
+    """(0, 0) for any other model. Azure writes 3.5 as 35."""
+    found = re.match(r"(?:ft:|openai/)?gpt-(\d)(?!\d)(?:\.(\d+))?", model.lower())
+    return (int(found[1]), int(found[2] or 0)) if found else (0, 0)
 
 
 def streams(request: Request, target: Target) -> bool:

@@ -362,7 +362,9 @@ class OllamaReader:
             _ollama_model(name, entry, shown, loaded)
             for (name, entry), shown in zip(listed.items(), details, strict=True)
         )
-        return ServerInfo("ollama", "ollama", models, listing_is_complete=True, loads_on_demand=True, unlisted=_CLOUD_NAME)
+        return ServerInfo(
+            "ollama", "ollama", models, listing_is_complete=True, loads_on_demand=True, unlisted=_CLOUD_NAME
+        )
 
     async def _details(self, client: ProbeClient, name: str, entry: Any) -> _Details:
         listed = _Details(words(entry, "capabilities"), size(entry, "details", "context_length"))

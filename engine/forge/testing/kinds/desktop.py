@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from forge.testing.kinds.generic import ChatRoutes, Generic, Machine, Refusal, Routes
+from forge.testing.responses import AlwaysCompletedWire
 from forge.testing.script import Call, Failure, Json, Raw
 from forge.testing.wires import TIMESTAMP, AnthropicWire, OllamaWire, OpenAIWire
 
@@ -37,6 +38,7 @@ class Ollama(Generic):
     chat_routes: ClassVar[ChatRoutes] = {
         "/api/chat": OllamaWire,
         "/v1/chat/completions": CompatibleWire,
+        "/v1/responses": AlwaysCompletedWire,
         "/v1/messages": AnthropicWire,
     }
     vector_routes: ClassVar[Mapping[str, str]] = {"/api/embed": "ollama", "/v1/embeddings": "openai"}

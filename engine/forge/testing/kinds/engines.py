@@ -5,6 +5,7 @@ from functools import partial
 from typing import ClassVar
 
 from forge.testing.kinds.generic import ChatRoutes, Generic, Refusal, Routes
+from forge.testing.responses import AlwaysCompletedWire, VLLMResponsesWire
 from forge.testing.script import Call, Failure, Json, Raw, count_input, count_tokens, prompt_text
 from forge.testing.wires import AnthropicWire, OpenAIWire
 
@@ -29,6 +30,7 @@ class LlamaServer(Generic):
     key_headers = ("Authorization", "x-api-key")
     chat_routes: ClassVar[ChatRoutes] = {
         "/v1/chat/completions": OpenAIWire,
+        "/v1/responses": AlwaysCompletedWire,
         "/chat/completions": OpenAIWire,
         "/v1/messages": AnthropicWire,
     }
@@ -195,7 +197,7 @@ class VLLM(Generic):
     """The prompt and the output cap together must fit the window."""
 
     default_window = 4096
-    chat_routes: ClassVar[ChatRoutes] = {"/v1/chat/completions": VLLMWire}
+    chat_routes: ClassVar[ChatRoutes] = {"/v1/chat/completions": VLLMWire, "/v1/responses": VLLMResponsesWire}
 
     def routes(self) -> Routes:
         return {"GET /health": lambda _: Raw(""), "POST /tokenize": self._tokenize}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
+from forge.testing.responses import ResponsesWire
 from forge.testing.script import Answer, Call, Failure, Json, Usage, count_tokens
 from forge.testing.wires import OpenAIWire, Wire
 
@@ -89,7 +90,7 @@ class Generic:
     default_window: int | None = None
     default_slots: int | None = None
     key_headers: tuple[str, ...] = ("Authorization",)
-    chat_routes: ClassVar[ChatRoutes] = {"/v1/chat/completions": OpenAIWire}
+    chat_routes: ClassVar[ChatRoutes] = {"/v1/chat/completions": OpenAIWire, "/v1/responses": ResponsesWire}
     vector_routes: ClassVar[Mapping[str, str]] = {"/v1/embeddings": "openai", "/v1/rerank": "openai"}
     takes_dimensions = True
 
@@ -160,6 +161,8 @@ class Generic:
         written = [answer.reasoning, answer.text, *(tool.arguments_text for tool in answer.tool_calls)]
         output = count_tokens(" ".join(written))
         read = min(call.input_tokens, self.window(model) or call.input_tokens)
+        if answer.finish_reason == "length" and call.api == "responses":
+            output = call.max_tokens or output  # On some servers, only the count shows the cut.
         usage = answer.usage or Usage(read, min(output, max(call.max_tokens or 0, 0) or output))
         return replace(answer, usage=usage, model=answer.model or self.name_in_reply(call, model))
 

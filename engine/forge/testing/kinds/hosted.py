@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
-from forge.testing.kinds.generic import ChatRoutes, Generic, Refusal, Routes
-from forge.testing.script import Call, Failure, Json, count_input, prompt_text
+from forge.testing.kinds.generic import ChatRoutes, Generic, Machine, Refusal, Routes
+from forge.testing.prompt_cache import PromptCache
+from forge.testing.responses import ResponsesWire
+from forge.testing.script import Answer, Call, Failure, Json, count_input, prompt_text
 from forge.testing.wires import AnthropicWire, OpenAIWire, Wire
 
 # OpenAI's own API, and Azure's form of it.
@@ -19,23 +21,47 @@ FOREIGN_PARAMETERS = {
     "thinking_token_budget",
     "top_k",
 }
+CHAT_PARAMETERS = {
+    "messages",
+    "max_tokens",
+    "max_completion_tokens",
+    "response_format",
+    "reasoning_effort",
+    "seed",
+    "stop",
+}
 NEUTRAL_SAMPLING = {"temperature": 1, "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0}
 DEPLOYMENT_PATH = re.compile(r"/openai/deployments/([^/]+)/chat/completions")
 
 
 class OpenAI(Generic):
-    """Models named like `o3` or `gpt-5` are reasoning models."""
+    """Models named like `o3` or `gpt-5` are reasoning models. From `gpt-5.4` on, each has its own rules."""
+
+    def __init__(self, machine: Machine) -> None:
+        super().__init__(machine)
+        self._cache = PromptCache()
+
+    def complete(self, call: Call, model: str, answer: Answer) -> Answer:
+        completed = super().complete(call, model, answer)
+        if answer.usage or _gpt_version(model) < (5, 6):
+            return completed
+        is_explicit = (call.body.get("prompt_cache_options") or {}).get("mode") == "explicit"
+        return self._cache.billed(call, completed, marks_the_end=not is_explicit)
 
     async def choose_model(self, call: Call) -> str:
         return self.known(call.model)
 
     def check_parameters(self, call: Call) -> None:
         body = call.body
-        reasons = re.match(r"o\d|gpt-5", call.model)
+        reasons = re.match(r"o\d|gpt-[5-9]", call.model)
         if found := body.keys() & (
             FOREIGN_PARAMETERS if reasons else FOREIGN_PARAMETERS | {"reasoning_effort"}
         ):
             raise Refusal(400, f"Unrecognized request argument supplied: {min(found)}")
+        if call.api == "responses" and (found := body.keys() & CHAT_PARAMETERS):
+            raise Refusal(400, f"Unknown parameter: '{min(found)}'.", code="unknown_parameter")
+        if "prompt_cache_options" in body and _gpt_version(call.model) < (5, 6):
+            raise Refusal(400, "prompt_cache_options is not supported on this model")
         if "stream_options" in body and not call.streamed:
             message = "The 'stream_options' parameter is only allowed when 'stream' is enabled."
             raise Refusal(400, message, param="stream_options")
@@ -44,6 +70,7 @@ class OpenAI(Generic):
             raise Refusal(400, message, code="array_above_max_length", param="stop")
         if reasons:
             _check_reasoning_model(call)
+            _check_effort(call)
         _check_response_format(body)
 
 
@@ -59,8 +86,30 @@ def _check_reasoning_model(call: Call) -> None:
         raise Refusal(400, message, code="unsupported_parameter", param=refused[0])
 
 
+def _gpt_version(model: str) -> Version:
+    found = re.match(r"gpt-(\d)(?:\.(\d+))?", model)
+    return (int(found[1]), int(found[2] or 0)) if found else (0, 0)
+
+
+def _check_effort(call: Call) -> None:
+    version = _gpt_version(call.model)
+    effort = call.body.get("reasoning_effort") or (call.body.get("reasoning") or {}).get("effort")
+    if "astra" in call.model and effort in ("none", "minimal"):
+        message = f"Unsupported value: '{effort}' is not supported. Supported values are: 'low', 'medium'."
+        raise Refusal(400, message, param="reasoning_effort" if call.api == "openai" else "reasoning.effort")
+    reasons = (effort or ("medium" if version >= (5, 6) else "none")) != "none"
+    if call.api == "openai" and call.body.get("tools") and version >= (5, 4) and reasons:
+        message = (
+            f"Function tools with reasoning_effort are not supported for {call.model} in "
+            "/v1/chat/completions. To use function tools, use /v1/responses or set reasoning_effort to 'none'."
+        )
+        raise Refusal(400, message, param="reasoning_effort")
+
+
 def _check_response_format(body: Json) -> None:
     wanted = body.get("response_format") or {}
+    if flat := (body.get("text") or {}).get("format"):
+        wanted = {"type": flat["type"], "json_schema": flat}
     if wanted.get("type") == "json_object" and "json" not in prompt_text(body).lower():
         message = "'messages' must contain the word 'json' to use 'response_format' of type 'json_object'."
         raise Refusal(400, message, param="messages")
@@ -101,6 +150,8 @@ class Azure(OpenAI):
         return {}
 
     def wire(self, path: str) -> type[Wire] | None:
+        if path in ("/openai/v1/responses", "/openai/responses"):
+            return ResponsesWire
         return AzureWire if path == "/openai/v1/chat/completions" or DEPLOYMENT_PATH.fullmatch(path) else None
 
     def unknown_route(self, method: str, path: str) -> object:
@@ -143,6 +194,14 @@ class Anthropic(Generic):
     key_headers = ("x-api-key", "Authorization")
     chat_routes: ClassVar[ChatRoutes] = {"/v1/messages": AnthropicWire}
 
+    def __init__(self, machine: Machine) -> None:
+        super().__init__(machine)
+        self._cache = PromptCache()
+
+    def complete(self, call: Call, model: str, answer: Answer) -> Answer:
+        completed = super().complete(call, model, answer)
+        return completed if answer.usage else self._cache.billed(call, completed)
+
     def routes(self) -> Routes:
         return {"POST /v1/messages/count_tokens": self.count}
 
@@ -161,6 +220,8 @@ class Anthropic(Generic):
         return Refusal(404, f"model: {model}")
 
     def check_parameters(self, call: Call) -> None:
+        if "fable" in call.model and call.body.get("thinking") == {"type": "disabled"}:
+            raise Refusal(400, '"thinking.type.disabled" is not supported for this model.')
         for check in _shape_problems, _sampling_problems, _thinking_problems:
             if problem := next(check(call.body, _version(call.model)), None):
                 raise Refusal(400, problem)
@@ -197,6 +258,7 @@ class Anthropic(Generic):
         modes = {
             mode: {"supported": mode in _thinking_modes(_version(model))} for mode in ("enabled", "adaptive")
         }
+        modes["disabled"] = {"supported": "fable" not in model}
         return {
             "id": model,
             "type": "model",

@@ -21,15 +21,17 @@ from forge import (
     StageContext,
     Target,
     Thought,
+    ToolCall,
     Translator,
 )
 from forge.dialects import anthropic_url, classify, key_headers
-from forge_plugins.dialects import extras, prompting, schemas
+from forge_plugins.dialects import caching, extras, prompting, replay, schemas
 from forge_plugins.dialects.anthropic.reply import anthropic_translator
 from forge_plugins.dialects.learning import (
     ReasonsByModel,
     Refusals,
     Refused,
+    budget_to_send,
     json_mode,
     leave_out,
     setting_names,
@@ -57,8 +59,6 @@ class AnthropicDialect:
         return AnthropicBatches(self._context.http, target) if target.server.kind == "anthropic" else None
 
     def learn(self, error: CallError, sent: HttpRequest, request: Request, target: Target) -> None:
-        if "cache_control" in error.message:
-            self._refusals.note_for_server(target, "cache_control")
         mode: JsonMode = "schema" if "format" in (sent.body.get("output_config") or ()) else "none"
         self._refusals.learn(error, request, target, sent=sent.body, names=_FIELD_NAMES, mode=mode)
 
@@ -80,15 +80,13 @@ def _build_request(request: Request, target: Target, refused: Refused) -> HttpRe
     controls = settings(request, _FIELD_NAMES, refused, _UNSENDABLE)
     controls.setdefault("max_tokens", _default_max_tokens(request, target, traits))
     notes: list[str] = []
-    if (budget := request.reasoning_budget) is not None:
-        thinking = (
-            {}
-            if ("reasoning", budget) in refused
-            else _thinking(budget, request, traits, controls["max_tokens"])
-        )
+    if (asked := request.reasoning_budget) is not None:
+        must_think = traits.always_thinks and prompting.as_effort(asked) == "none"
+        budget = budget_to_send("low" if must_think else asked, refused)
+        thinking = {} if budget is None else _thinking(budget, request, traits, controls["max_tokens"])
         controls.update(thinking)
-        if not (thinking and traits.is_claude):
-            notes.append(prompting.reasoning_reminder(budget))
+        if budget != asked or not (thinking and traits.is_claude):
+            notes.append(prompting.reasoning_reminder(asked))
     if traits.is_claude:
         _settle_sampling(controls, request, traits)
     if request.schema is not None:
@@ -105,22 +103,13 @@ def _build_request(request: Request, target: Target, refused: Refused) -> HttpRe
 
     extras.check_documents(request, target, "anthropic")
     messages = prompting.with_notes(request.messages, notes, refused)
-    shared = _shared_prefix(request, messages[0].content) if notes else request.shared_prefix
     caches = traits.is_claude and "cache_control" not in refused
+    mark = caching.end_of_prefix(request, messages) if caches else (-1, 0)
     endpoint = target.endpoint
-    body = {"model": target.model, **_conversation(messages, shared if caches else 0), **controls}
+    body = {"model": target.model, **_conversation(messages, mark, refused), **controls}
     body = extras.with_extras({**body, "stream": endpoint.stream}, request, target, "anthropic")
     headers = key_headers(endpoint, "anthropic")
     return HttpRequest(anthropic_url(endpoint, "messages"), headers, body, bool(body["stream"]), messages)
-
-
-def _shared_prefix(request: Request, system_with_notes: str) -> int:
-    """The notes move the end of the shared text, if they come before it."""
-    has_system = request.messages and request.messages[0].role == "system"
-    system = len(request.messages[0].content) if has_system else 0
-    if not request.shared_prefix or request.shared_prefix < system:
-        return request.shared_prefix
-    return request.shared_prefix + len(system_with_notes) - system
 
 
 def _default_max_tokens(request: Request, target: Target, traits: _Traits) -> int:
@@ -210,6 +199,7 @@ class _Traits(Struct, frozen=True):
     structured: bool
     takes_sampling: bool
     max_output: int | None
+    always_thinks: bool = False
 
 
 @lru_cache(maxsize=256)
@@ -225,25 +215,22 @@ def _traits_of(model: str, kind: str, info: ModelInfo | None) -> _Traits:
     else:
         thinks, adaptive, structured = version >= (3, 7), version >= (4, 6), version >= (4, 1)
     by_version = 4096 if version < (3, 5) else 8192 if version < (3, 7) else 32_000
-    return _Traits(True, thinks, adaptive, structured, version < (4, 7), max_output or by_version)
+    always = "always-thinks" in (listed or ())
+    return _Traits(True, thinks, adaptive, structured, version < (4, 7), max_output or by_version, always)
 
 
 _Block = dict[str, Any]
 
-# About the 512 tokens below which no model caches. A mark on too short a prefix costs nothing.
-_LEAST_CACHED_CHARS = 2000
-_MOST_CHARS_GIVEN_UP = 400
 
-
-def _conversation(messages: tuple[Message, ...], shared_prefix: int) -> dict[str, Any]:
+def _conversation(messages: tuple[Message, ...], mark: tuple[int, int], refused: Refused) -> dict[str, Any]:
     """Turns messages into Anthropic's `system` and turns of content blocks, with a mark for its cache."""
 
-    marked, offset = _mark(messages, shared_prefix)
+    marked, offset = mark
     system: list[_Block] = []
     turns: list[dict[str, Any]] = []
     ids = _ToolIds()
     for number, message in enumerate(messages):
-        blocks = _blocks(message, offset if number == marked else 0, ids)
+        blocks = _blocks(message, offset if number == marked else 0, ids, refused)
         role = "assistant" if message.role == "assistant" else "user"
         if message.role == "system":
             if system and blocks:
@@ -265,28 +252,6 @@ def _plain_if_possible(blocks: list[_Block]) -> str | list[_Block]:
     return blocks
 
 
-def _mark(messages: tuple[Message, ...], shared: int) -> tuple[int, int]:
-    """The message in which the cached prefix ends, and where. A line's end is preferred."""
-    mark = (-1, 0)
-    if shared < _LEAST_CACHED_CHARS:
-        return mark
-    for number, message in enumerate(messages):
-        text = message.content
-        if message.images or message.documents or message.tool_calls:
-            break  # Requests that share their text need not share these.
-        if shared < len(text):
-            start = max(0, shared - _MOST_CHARS_GIVEN_UP)
-            cut = text.rfind("\n", start, shared) + 1
-            if not cut and start:
-                cut = max(0, text.rfind(" ", start, shared)) or shared
-            # No block may be blank.
-            return (number, cut) if text[:cut].strip() and text[cut:].strip() else mark
-        if text.strip():
-            mark = (number, len(text))
-        shared -= len(text)
-    return mark
-
-
 class _ToolIds:
     """Ids from another server may repeat between turns, or hold characters that this API refuses."""
 
@@ -306,7 +271,7 @@ class _ToolIds:
         return self._latest.get(given, given)
 
 
-def _blocks(message: Message, cut: int, ids: _ToolIds) -> list[_Block]:
+def _blocks(message: Message, cut: int, ids: _ToolIds, refused: Refused) -> list[_Block]:
     text = message.content
     if message.role == "tool":
         result = {
@@ -315,19 +280,24 @@ def _blocks(message: Message, cut: int, ids: _ToolIds) -> list[_Block]:
             "content": text,
         }
         return [{**result, "is_error": True} if message.is_error else result]
-    blocks = [block for thought in message.thoughts if (block := _thinking_block(thought))]
+    blocks: list[_Block] = []
     for document in message.documents:
         title = {"title": document.name} if document.name else {}
         blocks.append({"type": "document", "source": _source(document), **title})
     for image in message.images:
         blocks.append({"type": "image", "source": _source(image)})
-    if cut:
-        blocks.append({"type": "text", "text": text[:cut], "cache_control": {"type": "ephemeral"}})
-    if text[cut:].strip():
-        blocks.append({"type": "text", "text": text[cut:]})
-    for call in message.tool_calls:
-        arguments = prompting.parsed_arguments(call)
-        blocks.append({"type": "tool_use", "id": ids.of_call(call.id), "name": call.name, "input": arguments})
+    for part in replay.in_order(message, "anthropic", refused):
+        if isinstance(part, Thought):
+            blocks += filter(None, [_thinking_block(part)])
+        elif isinstance(part, ToolCall):
+            arguments = prompting.parsed_arguments(part)
+            blocks.append(
+                {"type": "tool_use", "id": ids.of_call(part.id), "name": part.name, "input": arguments}
+            )
+        elif cut and part == text:
+            blocks += caching.Caching(0, cut, caching.CLAUDES_MARK).parts(text, "text")
+        else:
+            blocks.append({"type": "text", "text": part})
     return blocks
 
 

@@ -13,6 +13,7 @@ from forge.dialects import (
     WholeBody,
     error_in_reply,
 )
+from forge_plugins.dialects.replay import Position
 
 _REASONS: dict[str, FinishReason] = {
     **dict.fromkeys(("end_turn", "stop_sequence", "tool_use"), "stop"),
@@ -82,6 +83,7 @@ class _Reader:
         self._blocks = reply.blocks
         self._streamed = streamed
         self._open: dict[int, _OpenBlock] = {}
+        self._position = Position()
         self._input = self._output = self._cached = self._written = 0
 
     def read(self, chunk: _Event, payload: bytes) -> None:
@@ -132,12 +134,14 @@ class _Reader:
         if content.type == "tool_use":
             if not content.name:
                 raise CallError(ErrorCode.SERVER, "the server sent a tool call with no name")
+            self._position.calls += 1
             block.call = self._blocks.start_call(content.id, content.name)
         elif content.type in ("text", "thinking"):
             self._add(index, content)
 
     def _add(self, index: int, delta: _Content) -> None:
         if delta.text:
+            self._position.characters += len(delta.text)
             self._blocks.text(delta.text)
         elif delta.thinking:
             self._blocks.reasoning(delta.thinking)
@@ -159,9 +163,11 @@ class _Reader:
                 self._blocks.arguments(block.call, json.encode(block.start.input or {}).decode())
             self._blocks.end_call(block.call)
         elif block.start.type == "redacted_thinking":
-            self._blocks.sign_reasoning({"anthropic": {"data": block.start.data}})
+            self._blocks.sign_reasoning({"anthropic": {"data": block.start.data, **self._position.note()}})
         elif block.signature:
-            self._blocks.sign_reasoning({"anthropic": {"signature": block.signature}})
+            self._blocks.sign_reasoning(
+                {"anthropic": {"signature": block.signature, **self._position.note()}}
+            )
         else:
             self._blocks.close()
 

@@ -1,10 +1,11 @@
 """Decodes a chat completion, whole or streamed."""
 
+from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct, json
 
-from forge import CallError, ErrorCode, FinishReason, Translator, Usage
+from forge import CallError, ErrorCode, FinishReason, Target, Translator, Usage
 from forge.dialects import (
     BAD_JSON,
     Blocks,
@@ -15,6 +16,10 @@ from forge.dialects import (
     WholeBody,
     error_in_reply,
 )
+from forge_plugins.dialects.openai.responses_reply import read_whole_response
+
+JSON_MAY_BE_REASONING = "json may be reasoning"
+"""A hint. LM Studio holds a model to a schema from its first token, which it may take for reasoning."""
 
 _REASONS: dict[str, FinishReason] = {
     **dict.fromkeys(("stop", "eos", "eos_token", "end_turn", "stop_sequence", "complete"), "stop"),
@@ -85,15 +90,18 @@ class _Chunk(Struct, gc=False):
 _decode = json.Decoder(_Chunk, strict=False).decode
 
 
-def openai_translator(streamed: bool, reasons: FinishReasons) -> Translator:
+def openai_translator(target: Target, streamed: bool, reasons: FinishReasons) -> Translator:
     reply = PartialReply(reasons)
-    reader = _Reader(reply, streamed)
+    reader = _Reader(reply, target, streamed)
     framing = ServerSentEvents() if streamed else WholeBody()
     return JsonTranslator(reply, framing, reader.read, decode=_decode, close=reader.close, done="completes")
 
 
 class _Reader:
-    def __init__(self, reply: PartialReply, streamed: bool) -> None:
+    def __init__(self, reply: PartialReply, target: Target, streamed: bool) -> None:
+        self._target = target
+        self._thought: list[str] | None = [] if target.hint == JSON_MAY_BE_REASONING else None
+        """The reasoning, for as long as it may turn out to be the answer."""
         self._reply = reply
         self._blocks = reply.blocks
         self._streamed = streamed
@@ -105,7 +113,9 @@ class _Reader:
     def read(self, chunk: _Chunk, payload: bytes) -> None:
         if chunk.error or chunk.object == "error":
             raise error_in_reply(payload)
-        if chunk.usage is not None:
+        if chunk.object == "response":  # From the batch of an earlier run, which had learnt to use that API.
+            read_whole_response(self._reply, self._target, payload)
+        elif chunk.usage is not None:
             self._count(chunk.usage)
         for choice in chunk.choices or ():
             if choice.error:
@@ -131,7 +141,11 @@ class _Reader:
         if reasoning := delta.reasoning_content or delta.reasoning:
             self._reasoning_field = "reasoning_content" if delta.reasoning_content else "reasoning"
             self._blocks.reasoning(reasoning)
+            if self._thought is not None:
+                self._thought.append(reasoning)
         if content := delta.content:
+            if self._thought is not None and str(content).strip():
+                self._thought = None
             if isinstance(content, str):
                 self._blocks.text(content)
             else:
@@ -163,7 +177,11 @@ class _Reader:
         self._blocks.text(text)
 
     def close(self) -> None:
-        self._reply.usage = self._usage()
+        self._reply.usage = self._reply.usage or self._usage()
+        if self._thought and self._reply.reason == "stop" and not self._calls:
+            with suppress(*BAD_JSON):
+                json.decode(answer := "".join(self._thought))
+                self._blocks.text(answer)
         self._blocks.close()
         if self._calls:
             if self._reasoning_details:

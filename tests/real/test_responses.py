@@ -1,0 +1,61 @@
+"""`api: responses` on real llama-server and real Ollama."""
+
+import asyncio
+
+import pytest
+
+from forge.runtime.pull import ensure_model
+
+pytestmark = pytest.mark.real
+
+TOOL = '''
+    import forge
+
+    def weather(city: str) -> str:
+        """The weather in a city."""
+        return "17 degrees"
+
+    @forge.hookimpl
+    def forge_tools():
+        return {"weather": weather}
+'''
+ANSWERS = """
+    plugins: [tools.py]
+    defaults: {temperature: 0, max_tokens: 40, repairs: 0}
+    steps:
+      tool: {prompt: "How warm is it in Paris?", tools: [weather]}
+      mood:
+        prompt: Is this review positive or negative? It broke at once.
+        schema: {type: object, properties: {label: {enum: [positive, negative]}}, required: [label]}
+"""
+CUT = "steps: {a: {prompt: Count to 50., max_tokens: 3}}"
+
+
+@pytest.fixture
+def gguf():
+    """A model that calls tools."""
+    return asyncio.run(ensure_model("hf:ibm-granite/granite-4.0-350m")).path
+
+
+@pytest.fixture
+def check(run, write):
+    def check(server):
+        write("tools.py", TOOL)
+        for stream in True, False:
+            endpoint = {"model": server.model, "api": "responses", "stream": stream}
+            (cut,) = run(CUT, server, "--fresh", **endpoint).rows
+            assert cut["_forge"]["error"]["code"] == "TRUNCATED", cut
+            (row,) = run(ANSWERS, server, "--fresh", **endpoint).rows
+            assert "17" in (row["tool"] or ""), row
+            assert row["mood"] == {"label": "negative"}, row
+        assert set(server.chats()) == {"/v1/responses"}
+
+    return check
+
+
+def test_on_llama_server(check, llama_server):
+    check(llama_server)
+
+
+def test_on_ollama(check, ollama):
+    check(ollama)
