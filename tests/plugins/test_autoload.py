@@ -45,8 +45,9 @@ def test_a_loaded_model_is_left_alone(run, fake_server, kind):
 @pytest.mark.parametrize(("kind", "loaded"), [("ollama", ()), ("ollama", ["fake"]), ("lmstudio", ())])
 def test_the_declared_window_is_loaded_once(run, fake_server, kind, loaded):
     server = fake_server(kind=kind, loaded=loaded)
-    assert run(server, model={"context_window": 9000}).exit_code == 0
-    assert (load_requests(server), server.loads, server.loaded_windows) == (1, ["fake"], {"fake": 9000})
+    server.script = lambda _: f"{server.loaded_windows}"
+    assert {row["a"] for row in run(server, model={"context_window": 9000}).rows} == {"{'fake': 9000}"}
+    assert (load_requests(server), server.loads) == (1, ["fake"])
 
 
 def test_no_window_is_loaded_that_the_compatible_route_would_undo(run, fake_server):

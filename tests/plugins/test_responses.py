@@ -183,7 +183,7 @@ def test_openai_gets_responses_only_where_chat_cannot_do(run, write, fake_server
 def test_a_proxy_is_moved_by_its_refusal_unless_the_api_is_named(run, fake_server):
     server = fake_server("Yes", "openai", models=["gpt-6-luna"])
     assert (
-        "use /v1/responses"
+        "Use /v1/responses"
         in error_of(run(OFFERED % "", server, model="gpt-6-luna", api="openai"))["message"]
     )
     assert run(OFFERED % "", server, model="gpt-6-luna").exit_code == 0

@@ -101,7 +101,7 @@ def _check_effort(call: Call) -> None:
     if call.api == "openai" and call.body.get("tools") and version >= (5, 4) and reasons:
         message = (
             f"Function tools with reasoning_effort are not supported for {call.model} in "
-            "/v1/chat/completions. To use function tools, use /v1/responses or set reasoning_effort to 'none'."
+            "/v1/chat/completions. Use /v1/responses or set reasoning_effort to 'none'."
         )
         raise Refusal(400, message, param="reasoning_effort")
 
