@@ -2,7 +2,9 @@
 
 import json
 
+import anthropic
 import pytest
+from gateways import running_gateway
 from hosted_fakes import known_as
 
 import forge
@@ -64,12 +66,31 @@ def thinking(signature):
     return {"type": "thinking", "thinking": "Hm", "signature": signature}
 
 
-def test_claudes_blocks_go_back_in_their_order(pipeline, fake_server):
+@pytest.fixture
+def interleaved(fake_server):
+    """A Claude whose first reply thinks between its calls, and the blocks of that reply."""
     call = {"type": "tool_use", "name": "now", "input": {}}
     blocks = [thinking("1"), {"type": "text", "text": "One."}, call | {"id": "a"}]
     blocks += [thinking("2"), {"type": "text", "text": "Two."}, call | {"id": "b"}]
     first = Raw(json.dumps({"content": blocks, "stop_reason": "tool_use"}), content_type="application/json")
-    server = fake_server([first, "Done"], "anthropic")
+    return fake_server([first, "Done"], "anthropic"), blocks
+
+
+def test_claudes_blocks_keep_their_order_through_the_gateway(interleaved, tmp_path):
+    (server, blocks), turns = interleaved, [{"role": "user", "content": "Hi"}]
+    with (
+        running_gateway(tmp_path, {"endpoints": {"e": {"url": server.url, "model": "fake"}}}) as url,
+        anthropic.Anthropic(base_url=url, api_key="none") as client,
+    ):
+        reply = client.messages.create(model="fake", max_tokens=99, messages=turns)
+        results = [{"type": "tool_result", "tool_use_id": each, "content": "noon"} for each in "ab"]
+        turns += [{"role": "assistant", "content": reply.content}, {"role": "user", "content": results}]
+        client.messages.create(model="fake", max_tokens=99, messages=turns)
+    assert server.calls[1].body["messages"][1]["content"] == blocks
+
+
+def test_claudes_blocks_go_back_in_their_order(pipeline, interleaved):
+    server, blocks = interleaved
     with forge.Client(pipeline("", server)) as client:
         turns = [forge.Message("user", "Hi"), client.chat("Hi").as_message()]
         client.chat([*turns, *(forge.Message("tool", "noon", tool_call_id=each) for each in "ab")])

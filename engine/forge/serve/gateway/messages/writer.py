@@ -133,6 +133,8 @@ def _usage(usage: Usage | None, speed: float) -> dict[str, Any]:
 def _thinking_block(thought: Thought) -> dict[str, str]:
     """Anthropic's own signatures stay as they are, so a conversation can move between it and forge."""
     match thought.signature:
+        case {"anthropic": {"after": _}}:  # It came amid the answer, and must go back in that place.
+            signature = packed(thought.signature)
         case {"anthropic": {"data": str(data)}}:
             return {"type": "redacted_thinking", "data": data}
         case {"anthropic": {"signature": str(signature)}}:
