@@ -8,13 +8,13 @@ import sqlite3
 import stat
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
-from html.parser import HTMLParser
 from urllib.parse import urlsplit
+from urllib.request import Request, urlopen
 
 import pytest
 
-from forge.chat.markdown import html_of
 from forge.store.chats import ChatStore
 from forge.testing import Answer, Cut, Failure, Stall
 
@@ -323,33 +323,173 @@ def test_a_newer_file_is_refused(chat, fake_server, store, tmp_path):
     assert "newer forge" in result.stderr
 
 
+def contents(api, chat):
+    return [each["content"] for each in api("GET", chat)["messages"]]
+
+
+def test_a_refused_message_spoils_no_other_and_can_be_edited_or_removed(console, fake_server, tmp_path):
+    server = fake_server(lambda call: Failure(400, "no") if "poison" in str(call.messages) else "ok")
+    api = console(server)
+    start, *_ = api.send("chats/new", "poison")
+    chat, first = f"chats/{start['chat']['id']}", start["question"]["id"]
+    second = api.send(chat, "two")[0]["question"]["id"]
+    api.send(chat, "three")
+    assert contents(api, chat) == ["poison", "", "two", "ok", "three", "ok"]
+
+    api("DELETE", f"{chat}/messages/{first}", status=204)
+    assert (api("GET", chat)["chat"]["title"], contents(api, chat)) == ("two", ["two", "ok", "three", "ok"])
+    assert b"poison" not in (tmp_path / ".forge/chats.sqlite").read_bytes()
+    api("DELETE", f"{chat}/messages/{second + 1}", status=409)
+    api("POST", f"{chat}/messages", {"content": "a", "replaces": first}, 409)
+    api("POST", f"{api.begin()}/messages", {"content": "a", "replaces": second}, 409)
+    api.send(chat, "better", replaces=second)
+    assert (said(server.calls[-1]), contents(api, chat)) == (["better"], ["better", "ok"])
+
+
+def test_the_terminal_retries_edits_and_removes_and_keeps_its_picks(chat, fake_server, store):
+    server = fake_server(["1", "2", "3", "4", Failure(400, "no")], models=("fake", "other"))
+    assert chat(server, "a", "b", "/retry", "/edit c", "/model other").stdout == "1\n2\n3\n4\n"
+    assert [each.content for each in store.messages(1)] == ["a", "1", "c", "4"]
+    assert chat(server, "/open 1", "/remove", "/retry").exit_code == 1
+    assert (server.calls[-1].model, said(server.calls[-1])) == ("other", ["a"])
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+def test_the_terminal_asks_before_replacing_and_outlives_its_chat(
+    pipeline, fake_server, spawn_forge, store, wait_until
+):
+    keyboard, terminal = os.openpty()
+    process = spawn_forge("chat", pipeline("", fake_server()), stdin=terminal)
+    os.write(keyboard, b"/remember a = 1\n/remember a = 2\nn\nfirst\n")
+    wait_until(lambda: store.chats() and [each.status for each in store.messages(1)] == ["complete"] * 2)
+    store.delete(1)
+    os.write(keyboard, b"second\n/retry\n/quit\n")
+    assert "deleted in another window" in process.communicate(timeout=60)[1]
+    os.close(keyboard)
+    os.close(terminal)
+    assert ([each.title for each in store.chats()], store.memories()[0].value) == (["second"], "1")
+
+
+def test_another_window_sees_what_became_of_a_reply(console, fake_server, wait_until):
+    server = fake_server(team(Stall("Slowly")))
+    api, other = console(server), console(server)
+    chat = api.begin()
+    with api.open("POST", f"{chat}/messages", {"content": "Tides", "agent": True}):
+        wait_until(lambda: "Slowly" in str(other("GET", chat)))
+        assert [each("GET", chat)["messages"][1]["status"] for each in (api, other)] == ["replying"] * 2
+        assert (
+            "still being written"
+            in other("POST", f"{chat}/messages", {"content": "a"}, 409)["error"]["message"]
+        )
+        api.process.kill()
+        api.process.wait()
+    reply = other("GET", chat)["messages"][1]
+    assert (reply["status"], reply["plan"]["steps"][0]["status"]) == ("interrupted", "stopped")
+
+
+def test_a_reply_to_a_deleted_chat_says_that_it_is_not_saved(console, fake_server, store):
+    api = console(fake_server(lambda call: store.delete(1) or "Too late"))
+    reply = api.send("chats/new", "Hi")[-1]["message"]
+    assert (reply["content"], reply["error"]["code"]) == ("Too late", "NOT_SAVED")
+
+
 @pytest.mark.parametrize(
-    ("markdown", "tags"),
+    ("answer", "status", "text"),
     [
-        ("<script>alert(1)</script> <img src=x onerror=alert(1)>", ["p"]),
-        ("![a](https://example.test/a.png)", ["p", "a"]),
-        ("![a][b]\n\n[b]: https://example.test/a.png", ["p", "p"]),
-        ("[a](javascript:alert(1)) [b](JaVa&#115;cript:x) <data:image/png;base64,AA>", ["p"]),
-        ("[a](/api/chats) [b](//example.test)", ["p"]),
-        ('[a](https://example.test "x\\" onclick=\\"y")', ["p", "a"]),
-        ('```"><script>\n</pre><script>\n```', ["pre", "code"]),
-        ("|a|\n|-:|", ["table", "thead", "tr", "th"]),
-        pytest.param("<b>" * 70_000, ["pre"], id="long"),
-        pytest.param(">" * 20 + " deep", ["pre"], id="deep"),
-        pytest.param("|a" * 400 + "\n" + "|-" * 400 + "\na" * 400, ["pre"], id="wide"),
+        (Answer("The moon pulls", finish_reason="length"), "cut", "The moon pulls"),
+        ([Cut("The sun"), "The moon"], "complete", "The moon"),
+        ([Cut("The sun"), Failure(400, "no")], "failed", "The sun"),
+        (Stall("The moon"), "stopped", "The moon"),
     ],
 )
-def test_markdown_runs_and_loads_nothing(markdown, tags):
-    found, parser = [], HTMLParser()
-    parser.handle_starttag = lambda tag, attributes: found.append((tag, dict(attributes)))
-    parser.feed(html_of(markdown))
-    assert [tag for tag, _ in found] == tags
-    assert {name for _, each in found for name in each} <= {
-        "href",
-        "title",
-        "target",
-        "rel",
-        "class",
-        "align",
-    }
-    assert all("noreferrer" in each["rel"] for tag, each in found if tag == "a")
+def test_an_agents_answer_streams_and_is_kept(console, fake_server, wait_until, answer, status, text):
+    answers = iter(answer if isinstance(answer, list) else [answer])
+    server = fake_server(
+        lambda call: next(answers) if "give the final answer" in call.prompt else team()(call)
+    )
+    api, streamed = console(server), ""
+    with api.open("POST", "chats/new/messages", {"content": "Tides", "agent": True}) as response:
+        for event in map(json.loads, response):
+            if event["type"] in ("text", "restart"):
+                streamed = streamed + event["text"] if "text" in event else ""
+            if status == "stopped" and streamed == text:
+                break
+    wait_until(lambda: api("GET", "chats/1")["messages"][1]["status"] == status)
+    assert streamed == contents(api, "chats/1")[1] == text
+
+
+@pytest.mark.parametrize("agent", [False, True])
+@pytest.mark.parametrize("fault", [None, Failure(404, "no such model", code="model_not_found")])
+def test_a_server_that_is_back_answers_the_next_message(console, fake_server, fault, agent):
+    server = fake_server("Hello")
+    api = console(server, retries=0)
+    api.send("chats/new", "Hi")
+    server.script = fault or server.stop()
+    for _ in range(4):
+        assert of_type(api.send("chats/1", "Anyone?"), "error")
+    server.script = team()
+    server.start()
+    assert api.send("chats/1", "Now?", agent=agent)[-1]["message"]["status"] == "complete"
+
+
+@pytest.mark.parametrize("mode", ["off", "on"])
+def test_the_default_preset_means_the_same_by_name(chat, fake_server, mode):
+    server = fake_server(team())
+    text = "presets: {long: {max_tokens: 900}}\ndefaults: {preset: long, max_tokens: 100}"
+    assert chat(server, f"/agent {mode}", "a", "/preset long", "b", text=text).exit_code == 0
+    assert {call.body["max_tokens"] for call in server.calls} == {100}
+
+
+def test_refusals_are_in_plain_words_and_leave_no_chat(console, fake_server):
+    api = console(fake_server())
+    chat = api.begin()
+    api("POST", "memories", {"key": "a", "value": "b"}, 201)
+    for *request, words in [
+        ("PATCH", chat, {"title": " "}, 400, "a title cannot be blank"),
+        (
+            "PATCH",
+            chat,
+            {"title": "x" * 201},
+            400,
+            "a title can have at most 200 characters, and this has 201",
+        ),
+        ("POST", "memories", {"key": " ", "value": "b"}, 400, "a memory's key cannot be blank"),
+        ("POST", "memories?replace=false", {"key": "a ", "value": "c"}, 409, "the key 'a' already holds 'b'"),
+        ("POST", "chats/new/messages", {"content": ""}, 400, "a message cannot be blank"),
+        (
+            "POST",
+            "chats/new/messages",
+            {"content": "a", "replaces": 1},
+            400,
+            "a new chat has no message to replace",
+        ),
+    ]:
+        assert api(*request)["error"]["message"] == words
+    assert len(api("GET", "chats")) == 1
+
+
+def test_a_locked_file_holds_up_nothing_else(console, fake_server, tmp_path):
+    api = console(fake_server("Hello"))
+    chat = api.begin()
+    with ThreadPoolExecutor(40) as pool, closing(sqlite3.connect(tmp_path / ".forge/chats.sqlite")) as db:
+        db.execute("BEGIN IMMEDIATE")
+        waiting = [pool.submit(api.send, chat, "Hi"), *(pool.submit(api, "GET", "chats") for _ in range(39))]
+        assert not wait(waiting, timeout=0.5).done
+        body = {"model": "fake", "messages": [{"role": "user", "content": "Hi"}]}
+        url, headers = f"{api.process.url}/v1/chat/completions", {"Content-Type": "application/json"}
+        with urlopen(Request(url, json.dumps(body).encode(), headers), timeout=5) as response:
+            assert b"Hello" in response.read()
+        db.rollback()
+    assert waiting[0].result()[-1]["message"]["status"] == "complete"
+
+
+def test_version_1_steps_that_were_stopped_are_marked(store, tmp_path):
+    step = {"number": 1, "status": "pending", "sub_steps": []}
+    plan = {"status": "pending", "steps": [step, step | {"number": 2}]}
+    work = [{"number": 1, "specialist": "writer", "status": "stopped"}]
+    reply = {"id": 1, "role": "assistant", "status": "stopped", "plan": plan, "work": work}
+    store.begin()
+    with closing(sqlite3.connect(tmp_path / ".forge/chats.sqlite")) as db, db:
+        db.execute("INSERT INTO messages VALUES (1, 1, ?)", [json.dumps(reply)])
+        db.execute("PRAGMA user_version = 1")
+    assert [each["status"] for each in store.messages(1)[0].plan["steps"]] == ["stopped", "pending"]

@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import threading
+from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect
@@ -88,7 +89,7 @@ def test_a_reply_goes_on_behind_other_pages_until_it_is_stopped(console, fake_se
     wait_until(lambda: server.calls[0].disconnected)
 
 
-def test_failures_are_named_and_an_unsent_message_is_given_back(console, fake_server):
+def test_failures_are_named_and_go_with_their_fault(console, fake_server, serve):
     page = console(fake_server([Failure(400, "no such knob"), Stall("Half")]))
     expect(say(page, "One").get_by_role("alert")).to_contain_text("no such knob")
     reply = say(page, "Two")
@@ -98,6 +99,9 @@ def test_failures_are_named_and_an_unsent_message_is_given_back(console, fake_se
     say(page, "Three")
     expect(page.get_by_label("Message", exact=True)).to_have_value("Three")
     expect(page.get_by_role("article", name="You")).to_have_text(["One", "Two"])
+    serve("pipeline.yaml", "--port", urlsplit(page.url).port)
+    expect(reply).to_contain_text("Interrupted")
+    expect(page.get_by_text("No connection")).to_have_count(0)
 
 
 def test_the_default_model_fails_over_as_the_file_says(browser_page, serve, pipeline, fake_server):
@@ -150,6 +154,13 @@ def test_a_models_text_is_never_script_or_a_request(console, fake_server):
 
 def test_the_key_is_asked_for_until_it_is_right(console, fake_server):
     page = console(fake_server("Hello"), env={"FORGE_API_KEY": "open-sesame-0123456789"})
+    page.set_viewport_size({"width": 340, "height": 640})
+    button(page, "Cancel").click()
+    expect(page.get_by_role("alert")).to_contain_text("This server needs a key. Choose")
+    expect(button(page, "Enter key")).to_be_in_viewport(ratio=1)
+    button(page, "Enter key").click()
+    button(page, "Unlock").click()
+    expect(page.get_by_role("alert")).to_have_text("The key cannot be blank.")
     page.get_by_label("Key", exact=True).fill("wrong")
     button(page, "Unlock").click()
     expect(page.get_by_text("The server refused that key")).to_be_visible()
@@ -175,9 +186,21 @@ def test_memories_are_added_edited_and_forgotten(console, fake_server):
     expect(button(page, "Save").first).to_be_disabled()
     button(page, "Forget").last.click()
     expect(button(page, "Forget")).to_have_count(1)
-    button(page, "Close").click()
+    for key, value in [("job", "smith"), ("city", "Rome")]:
+        page.get_by_label("Key").last.fill(key)
+        page.get_by_label("Value").last.fill(value)
+        button(page, "Add").dblclick(delay=80)
+        expect(button(page, "Forget")).to_have_count(2)
+    expect(page.get_by_role("dialog", name="Replace this memory?")).to_contain_text("already holds 'Bergen'")
+    button(page, "Cancel").click()
+    page.get_by_label("Key").last.fill("trip")
+    page.get_by_label("Value").nth(1).fill("baker")
+    page.set_viewport_size({"width": 340, "height": 640})
+    expect(page.get_by_text("Key", exact=True).last).to_have_css("opacity", "1")
+    page.keyboard.press("Escape")
+    expect(page.get_by_role("dialog")).to_have_count(0)
     expect(say(page, "Hi")).to_contain_text("Noted")
-    assert re.findall("Oslo|Bergen|newt", server.calls[0].system) == ["Bergen"]
+    assert re.findall(r"- (\w+: \w+)", server.calls[0].system) == ["city: Bergen", "job: baker", "trip: Rome"]
 
 
 def test_an_agents_plan_is_shown_while_it_runs(console, fake_server):
@@ -216,6 +239,112 @@ def test_a_narrow_screen_holds_wide_text_and_reaches_the_list(console, fake_serv
     button(page, "New chat").click()
     expect(page.get_by_role("article")).to_have_count(0)
     expect(button(page, "New chat")).to_be_hidden()
+
+
+def box(page):
+    return page.get_by_label("Message", exact=True)
+
+
+def test_picks_and_drafts_belong_to_their_chat(console, fake_server):
+    server = fake_server("ok", models=["fake", "large"])
+    page = console(server)
+    box(page).fill("First")
+    button(page, "Send").dblclick()
+    expect(page.get_by_role("article", name="Reply")).to_contain_text("tokens out")
+    page.get_by_label("Model").select_option("large")
+    page.get_by_label("Preset").select_option("precise")
+    box(page).fill("A draft")
+    button(page, "New chat").click()
+    expect(box(page)).to_have_value("")
+    expect(page.get_by_label("Model")).to_have_value("")
+    page.get_by_role("link", name="First").click()
+    for name in ("Models", "Chat"):
+        page.get_by_role("link", name=name, exact=True).click()
+        expect(page).to_have_title(f"{name} · forge")
+    expect(box(page)).to_have_value("A draft")
+    page.reload()
+    button(page, "Send").click()
+    expect(page.get_by_text("tokens out")).to_have_count(2)
+    assert [(call.model, call.body.get("temperature")) for call in server.calls] == [
+        ("fake", None),
+        ("large", 0.1),
+    ]
+    page.get_by_label("Agent").check()
+    page.evaluate("sessionStorage.clear()")
+    page.wait_for_function("async () => (await (await fetch('/api/chats')).json())[0].agent")
+    page.reload()
+    expect(page.get_by_label("Agent")).to_be_checked()
+
+
+def test_a_message_is_retried_edited_and_removed(console, fake_server):
+    page = console(fake_server([Failure(400, "no"), "A", "B", "C", "D"]))
+    turns = page.locator(".user > p, .prose")
+    expect(say(page, "One")).to_contain_text("Left out of what the model sees")
+    button(page, "Retry").click()
+    expect(turns).to_have_text(["One", "A"])
+    say(page, "Two")
+    expect(turns).to_have_text(["One", "A", "Two", "B"])
+    button(page, "Edit message").first.click()
+    expect(page.get_by_role("dialog")).to_contain_text("your later message and its reply removed")
+    page.get_by_label("Your message").fill("Uno")
+    button(page, "Send again").click()
+    expect(turns).to_have_text(["Uno", "C"])
+    say(page, "Dos")
+    button(page, "Remove message").first.click()
+    button(page, "Remove").click()
+    expect(turns).to_have_text(["Dos", "D"])
+
+    button(page, "Rename Dos").click()
+    page.keyboard.type(" \n")
+    expect(page.get_by_role("alert")).to_have_text("A title cannot be blank")
+    page.keyboard.type("x")
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_a_second_tab_follows_a_reply_and_may_delete_its_chat(console, fake_server):
+    page = console(fake_server([Stall("Once"), Stall("Twice"), "Anew"]))
+    expect(say(page, "A story")).to_contain_text("Once")
+    other = page.context.browser.new_page()
+    other.goto(page.url)
+    expect(other.get_by_role("article").last).to_contain_text(
+        re.compile(r"Once\s*Being written in another window")
+    )
+    button(page, "Stop").click()
+    expect(other.get_by_role("article").last).to_contain_text("Stopped")
+
+    expect(say(page, "More")).to_contain_text("Twice")
+    box(page).fill("My draft")
+    button(other, "Delete A story").click()
+    button(other, "Delete").click()
+    expect(page.get_by_role("alert")).to_contain_text("This chat has been deleted")
+    button(page, "Stop").click()
+    expect(page.locator(".prose")).to_have_text(["Once", "Twice"])
+    button(page, "Send").click()
+    expect(page.locator(".user > p, .prose")).to_have_text(["My draft", "Anew"])
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_text_runs_in_its_own_direction(console, fake_server):
+    hebrew = "Python היא שפת תכנות טובה"
+    page = console(
+        fake_server(f"{hebrew}\n\n- أنا أحب Python كثيرا\n\nThe word שלום is `a(b)`\n\n```\nשם = 1\n```")
+    )
+    box(page).fill(hebrew)
+    expect(box(page)).to_have_css("direction", "rtl")
+    expect(say(page, hebrew)).to_contain_text("tokens out")
+    directions = "all => all.map(each => getComputedStyle(each).direction)"
+    assert page.locator(".turn :is(p, li, pre):visible").evaluate_all(directions) == ["rtl"] * 3 + ["ltr"] * 2
+
+
+def test_code_is_copied_mid_reply_and_with_no_clipboard_api(console, fake_server):
+    page = console(fake_server(Answer("```\nx = 1\n```\n\n" + "word " * 2000, token_delay=0.03)))
+    page.evaluate("delete Navigator.prototype.clipboard")  # As over plain HTTP.
+    expect(say(page, "Code")).to_contain_text("word")
+    button(page, "Copy code").click(delay=400)
+    expect(page.get_by_role("status")).to_have_text("Copied")
+    box(page).press("ControlOrMeta+v")
+    expect(box(page)).to_have_value("x = 1\n")
+    expect(button(page, "Stop")).to_be_visible()
 
 
 def test_only_the_consoles_own_files_are_served(console, fake_server):

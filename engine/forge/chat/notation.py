@@ -46,14 +46,15 @@ def _tex_block(state: StateBlock, first: int, end: int, silent: bool) -> bool:
     if closing in line(first)[opening.end() :]:
         return False
     for last in range(first + 1, min(end, first + _MOST_TEX_LINES)):
-        if not (text := line(last)):
-            break
+        text = line(last)
         if text.endswith(closing):
             if not silent:
                 token = state.push("fence", "code", 0)
                 token.info, token.content = "tex", state.getLines(first, last + 1, state.sCount[first], True)
                 state.line = last + 1
             return True
+        if not text or text.startswith(opening[0]):
+            break
     return False
 
 

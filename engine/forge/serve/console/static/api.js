@@ -2,6 +2,7 @@
 import { ask, field, h, notice } from "./dom.js";
 
 const KEY = "forge-key";
+const NO_KEY = "This server needs a key. Choose “Enter key” at the top of the page.";
 let asking = null;
 let declined = false;
 
@@ -14,7 +15,8 @@ export async function request(path, { method, body, signal } = {}) {
     if (method !== "GET") headers["Content-Type"] = "application/json";
     const response = await fetch(path, { method, headers, signal, body: JSON.stringify(body) }).catch(lost);
     if (response.ok) return response;
-    if (response.status !== 401 || !(await newKey(key))) throw await failure(response);
+    if (response.status !== 401) throw await failure(response);
+    if (!(await newKey(key))) throw Object.assign(new Error(NO_KEY), { status: 401 });
   }
 }
 
@@ -35,6 +37,11 @@ export async function* events(path, options) {
     rest = lines.pop();
     for (const line of lines) if (line) yield JSON.parse(line);
   }
+}
+
+/** For the `catch` of a deletion: what another window has deleted is as it should be. */
+export function unlessGone(error) {
+  if (error.status !== 404) throw error;
 }
 
 function lost(error) {
@@ -59,14 +66,16 @@ async function newKey(refused) {
 }
 
 async function askForKey(refused) {
-  // A header can carry only Latin-1.
-  const input = h("input", { type: "password", required: true, pattern: "[ -~]+", autocomplete: "off" });
-  const body = [
-    h("p", { class: "muted" }, "Enter the value of FORGE_API_KEY. It is kept until this tab closes."),
-    refused && notice("The server refused that key."),
-    field("Key", input),
-  ];
-  declined = !(await ask("This server needs a key", body, { action: "Unlock" }));
+  const input = h("input", { type: "password", autocomplete: "off" });
+  const wrong = refused && notice("The server refused that key.");
+  input.oninput = () => wrong?.remove();
+  const submit = () => {
+    if (!input.value.trim()) throw new Error("The key cannot be blank.");
+    // A header can carry only Latin-1.
+    if (/[^ -~]/.test(input.value)) throw new Error("A key has only English letters, digits and punctuation.");
+  };
+  const hint = h("p", { class: "muted" }, "Enter the value of FORGE_API_KEY. It is kept until this tab closes.");
+  declined = !(await ask("This server needs a key", [hint, wrong, field("Key", input)], { action: "Unlock", submit }));
   if (declined) {
     const unlock = h("button", { class: "primary", onclick: () => location.reload() }, "Enter key");
     document.querySelector(".bar").append(unlock);

@@ -3,8 +3,9 @@ import { api } from "./api.js";
 import { ChatList } from "./chatlist.js";
 import { Composer } from "./composer.js";
 import { Conversation } from "./conversation.js";
-import { fill, h, notice, stylesheet } from "./dom.js";
+import { direction, fill, h, ignoreDoubleClicks, Problem, stylesheet } from "./dom.js";
 import { icon, iconButton } from "./icons.js";
+import { poll } from "./live.js";
 import { showMemories } from "./memories.js";
 
 await Promise.all(["chat.css", "turn.css"].map(stylesheet));
@@ -12,21 +13,26 @@ await Promise.all(["chat.css", "turn.css"].map(stylesheet));
 const OPENERS = ["Explain how a hash table works", "Write a haiku about a forge", "Draft a polite bug report"];
 /** How near the end, in pixels, still counts as reading the newest text. */
 const NEAR_END = 48;
+const GONE = new Error(
+  "This chat has been deleted. What is shown here is no longer saved, so copy what you need. Sending starts a new chat.",
+);
 
 export function mount(page) {
   const leaving = new AbortController();
   const { signal } = leaving;
   let conversation = null;
-  let visits = 0;
+  let watching = null;
+  let shown = {};
 
   const title = h("h1");
-  const problem = h("div", { hidden: true });
-  const failed = (error) => (fill(problem, notice(error.message)).hidden = false);
+  const [trouble, gone] = [new Problem(), new Problem("warn")];
+  let lookFailure = null;
+  const failed = (error) => conversation.refuse(error);
   const transcript = followingPane();
-  const composer = new Composer({ onsend: send, onstop: () => conversation?.stop() });
+  const composer = new Composer();
   const list = new ChatList({
-    listed: () => fill(title, list.title),
-    deleted: (id) => (id === conversation?.chat?.id ? begin() : composer.focus()),
+    listed: () => (fill(title, list.title).dir = direction(list.title) ?? "auto"),
+    deleted: (id) => (id === conversation.id ? begin() : composer.focus()),
     failed,
   });
   const menu = iconButton("menu", "Chats", () => showList(!page.matches(".listing")));
@@ -37,7 +43,8 @@ export function mount(page) {
     list.element,
     h("button", { class: "quiet", onclick: () => showMemories().catch(failed) }, icon("memory"), "Memories"),
   );
-  const dock = h("div", { class: "dock" }, problem, composer.element);
+  const dock = h("div", { class: "dock" }, gone.element, trouble.element, composer.element);
+  ignoreDoubleClicks(page);
   fill(page, sidebar, h("section", { class: "talk" }, h("header", {}, menu, title), transcript.element, dock));
 
   function showList(shown) {
@@ -50,47 +57,63 @@ export function mount(page) {
     open();
   }
 
-  async function open() {
+  function open() {
     const [, name = "chat", id] = location.hash.split("/");
-    if (name !== "chat" && visits) return;
-    const visit = ++visits;
-    problem.hidden = true;
-    const opened = /^\d+$/.test(id) && (await Conversation.open(Number(id)).catch((error) => void failed(error)));
-    if (visit !== visits || signal.aborted) return;
-    conversation?.removeEventListener("change", changed);
-    conversation = opened || new Conversation();
-    conversation.addEventListener("change", changed, { signal });
-    if (opened) composer.choose(opened.chat);
-    else conversation.element.append(welcome(composer));
+    if (name !== "chat" && conversation) return;
+    watching?.abort();
+    watching = new AbortController();
+    const options = { signal: AbortSignal.any([signal, watching.signal]) };
+    conversation = Conversation.of(/^[1-9]\d{0,14}$/.test(id) ? Number(id) : null);
+    conversation.addEventListener("change", changed, options);
+    conversation.addEventListener("send", () => (transcript.follow(), composer.focus()), options);
+    conversation.addEventListener("remove", () => composer.focus(), options);
+    if (!conversation.id) conversation.element.append(welcome(composer));
     transcript.show(conversation.element);
     showList(false);
+    shown = {};
     changed();
     composer.focus();
+    conversation.sync().catch(looked);
   }
 
   function changed() {
-    const id = conversation.chat?.id;
-    if (id) history.replaceState(null, "", `#/chat/${id}`);
-    composer.busy = conversation.busy;
+    const { id, busy, isGone, refusal } = conversation;
+    composer.show(conversation);
+    gone.show(isGone ? GONE : null);
+    trouble.show(refusal ?? lookFailure);
+    if (shown.id === id && shown.busy === busy) return;
+    shown = { id, busy };
+    const address = id ? `#/chat/${id}` : "#/chat";
+    if (id || isGone) history.replaceState(null, "", address);
+    document.querySelector('.bar a[href^="#/chat"]').setAttribute("href", address);
     list.select(id);
-    list.refresh().catch(failed);
+    list.refresh().catch(looked);
+    if (!busy) offer();
   }
 
-  async function send(prompt) {
-    if (!conversation) return composer.restore(prompt.content);
-    problem.hidden = true;
-    transcript.follow();
-    try {
-      await conversation.send(prompt);
-    } catch (error) {
-      composer.restore(prompt.content);
-      if (error.name !== "AbortError") failed(error);
-    }
+  /** The file may have been edited, or a server may be back with its models. */
+  function offer() {
+    api("/api/choices").then((choices) => composer.offer(choices), looked);
+  }
+
+  async function look() {
+    await list.refresh();
+    await conversation.sync(list.find(conversation.id));
+  }
+
+  /** An error goes once the server answers again, and so does a refusal that the same fault caused. */
+  function looked(failure) {
+    if (signal.aborted) return;
+    const { refusal } = conversation;
+    const isBack = lookFailure && !failure;
+    lookFailure = failure;
+    if (isBack) offer();
+    conversation.refuse(isBack || (!failure && !refusal?.status) ? null : refusal);
   }
 
   function escape({ key }) {
     if (key !== "Escape" || document.querySelector("dialog[open]")) return;
-    if (!page.matches(".listing")) return conversation?.stop();
+    if (!page.matches(".listing")) return conversation.stop();
     showList(false);
     menu.focus();
   }
@@ -99,7 +122,7 @@ export function mount(page) {
   addEventListener("keydown", escape, { signal });
   transcript.element.onclick = () => showList(false);
   open();
-  api("/api/choices").then((choices) => composer.offer(choices), failed);
+  signal.onabort = poll(look, looked);
   return () => leaving.abort();
 }
 
@@ -123,8 +146,9 @@ function followingPane() {
     following = atEnd || (following && element.scrollTop >= top);
     top = element.scrollTop;
   };
-  // An opened fold should stay where it was clicked.
+  // A fold should stay where it was opened, and a button where it is being pressed.
   element.addEventListener("click", ({ target }) => target.closest("summary") && (following = false));
+  element.addEventListener("pointerdown", ({ target }) => target.closest("button") && (following = false));
   const growth = new ResizeObserver(() => following && (element.scrollTop = element.scrollHeight));
   const follow = () => (following = true);
   const show = (content) => {

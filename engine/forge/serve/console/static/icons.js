@@ -9,6 +9,7 @@ const PATHS = {
   edit: "M4 20l1-4L16 5l3 3L8 19zM14 7l3 3",
   trash: "M5 7h14M10 7V4h4v3M7 7l1 13h8l1-13",
   copy: "M9 9h11v11H9zM5 15H4V4h11v1",
+  retry: "M19 12a7 7 0 1 1-2-4.9M19 4v4h-4",
   check: "M5 13l4 4L19 7",
   close: "M6 6l12 12M18 6L6 18",
   memory: "M7 4h10v16l-5-4-5 4z",

@@ -1,11 +1,12 @@
 // An agent's plan, with each specialist's work under its step. It is updated in place, so folds stay open.
 import { badge, fill, h } from "./dom.js";
 import { icon } from "./icons.js";
+import { patch } from "./live.js";
 import { prose } from "./prose.js";
 
-const MARKS = { completed: "check", failed: "close" };
-const TONES = { running: "accent", completed: "good", failed: "bad" };
-const WORK = { thinking: "Working", reviewing: "Under review", completed: "Result", failed: "Failed" };
+const MARKS = { completed: "check", failed: "close", stopped: "stop" };
+const TONES = { running: "accent", completed: "good", failed: "bad", stopped: "warn" };
+const WORK = { thinking: "Working", reviewing: "Under review", completed: "Result", failed: "Failed", stopped: "Stopped" };
 
 export class PlanView {
   element = h("section", { class: "plan", "aria-label": "Plan", hidden: true });
@@ -54,7 +55,7 @@ class StepView {
     if (this.element.className === status) return;
     this.element.className = this.#mark.ariaLabel = status;
     fill(this.#mark, MARKS[status] && icon(MARKS[status]));
-    this.#fold.open = status === "running" || status === "failed";
+    this.#fold.open = ["running", "failed", "stopped"].includes(status);
     if (status === "stopped") fill(this.#summary, "Stopped");
   }
 
@@ -63,7 +64,7 @@ class StepView {
     if (this.element.className !== "stopped") fill(this.#summary, WORK[status]);
     // The thinking ends with the result, which is shown once.
     fill(this.#thinking, (content && thinking.endsWith(content) ? thinking.slice(0, -content.length) : thinking).trimEnd());
-    fill(this.#result, html ? prose(html) : content);
+    patch(this.#result, html ? prose(html) : content);
   }
 
   think(text) {

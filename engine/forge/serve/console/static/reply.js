@@ -1,9 +1,16 @@
 // One reply, as it streams in or as it was kept.
 import { badge, fill, h, notice } from "./dom.js";
+import { iconButton } from "./icons.js";
+import { patch } from "./live.js";
 import { PlanView } from "./plan.js";
 import { copyButton, prose } from "./prose.js";
 
-const UNFINISHED = { stopped: "Stopped", cut: "Cut at the length limit" };
+const UNFINISHED = {
+  replying: "Being written in another window",
+  stopped: "Stopped",
+  cut: "Cut at the length limit",
+  interrupted: "Interrupted: forge ended mid-reply",
+};
 
 export class ReplyView {
   #summary = h("summary", {}, "Thinking…");
@@ -14,11 +21,20 @@ export class ReplyView {
   #problem = h("div");
   #footer = h("footer");
   #text = "";
+  #retry;
+  id = null;
+  /** The server has nothing newer to say of it. */
+  isSettled = false;
   element = h(
     "article",
     { class: "turn assistant stack", "aria-label": "Reply", "aria-busy": "true" },
     [this.#reasoning, this.#plan.element, this.#body, this.#problem, this.#footer],
   );
+
+  /** `on` has `retry(view)`. */
+  constructor(on) {
+    this.#retry = h("span", { class: "actions" }, iconButton("retry", "Retry", () => on.retry(this)));
+  }
 
   get busy() {
     return this.element.ariaBusy === "true";
@@ -33,6 +49,10 @@ export class ReplyView {
         if (!this.#text) fill(this.#summary, "Reasoning");
         this.#text += event.text;
         return this.#body.matches(".plain") && this.#body.append(event.text);
+      case "restart":
+        this.#text = "";
+        fill(this.#thoughts);
+        return this.#render("");
       case "html":
         return this.#render(event.html);
       case "plan":
@@ -47,32 +67,34 @@ export class ReplyView {
   }
 
   show(message) {
-    this.#text = message.content;
+    [this.id, this.#text, this.isSettled] = [message.id, message.content, message.status !== "replying"];
     this.#render(message.html);
     fill(this.#thoughts, message.reasoning);
     this.#reasoning.hidden = !message.reasoning;
-    if (message.plan) this.#plan.show(message.plan, true);
+    if (message.plan) this.#plan.show(message.plan, this.isSettled);
     for (const work of message.work) this.#plan.step(work.number)?.showWork(work);
     this.end(message);
     return this;
   }
 
   end({ status, error, model, usage }) {
-    this.element.ariaBusy = "false";
-    this.#plan.end();
+    this.element.ariaBusy = String(status === "replying");
+    if (!this.busy) this.#plan.end();
     fill(this.#summary, "Reasoning");
     fill(this.#problem, error && notice([error.code && h("b", {}, `${error.code}: `), error.message]));
     fill(
       this.#footer,
       UNFINISHED[status] && badge(UNFINISHED[status], "warn"),
       [model, ...figures(usage ?? {})].filter(Boolean).map((text) => h("span", {}, text)),
-      this.#text ? copyButton("Copy reply", this.#text) : null,
+      !this.busy && (status === "failed" || !this.#text.trim()) && h("span", {}, "Left out of what the model sees"),
+      this.#text ? copyButton("Copy reply", () => this.#text) : null,
+      this.#retry,
     );
   }
 
   #render(html) {
     this.#body.classList.remove("plain");
-    fill(this.#body, prose(html));
+    patch(this.#body, prose(html)); // What is finished stays in place, to be selected or pressed.
   }
 }
 

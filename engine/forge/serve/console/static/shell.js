@@ -14,7 +14,7 @@ async function route() {
   document.querySelector("main").replaceChildren(element);
   document.title = `${PAGES[name]} · forge`;
   for (const link of document.querySelectorAll(".bar nav a")) {
-    link.ariaCurrent = link.hash === `#/${name}` ? "page" : null;
+    link.ariaCurrent = link.hash.split("/")[1] === name ? "page" : null;
   }
   try {
     const { mount } = await import(`./${name}.js`);
