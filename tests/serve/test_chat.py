@@ -387,6 +387,12 @@ def test_another_window_sees_what_became_of_a_reply(console, fake_server, wait_u
     assert (reply["status"], reply["plan"]["steps"][0]["status"]) == ("interrupted", "stopped")
 
 
+def test_a_reply_that_fails_before_any_call_is_kept_as_failed(console, fake_server):
+    api = console(fake_server(), models=["fake"])
+    reply = api.send("chats/new", "Hi", model="absent")[-1]["message"]
+    assert (reply["status"], api("GET", "chats/1")["messages"][1]) == ("failed", reply)
+
+
 def test_a_reply_to_a_deleted_chat_says_that_it_is_not_saved(console, fake_server, store):
     api = console(fake_server(lambda call: store.delete(1) or "Too late"))
     reply = api.send("chats/new", "Hi")[-1]["message"]

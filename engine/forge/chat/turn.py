@@ -71,7 +71,7 @@ class Turn:
             *earlier, question, self.reply = messages
             self._emit(Started(chat, question))
             has_ended = asyncio.Event()
-            keeping = asyncio.create_task(self._keep_reply(has_ended))
+            keeping = asyncio.create_task(self._keep_reply(deepcopy(self.reply), has_ended))
             try:
                 if (task := asyncio.current_task()) and not task.cancelling():
                     await self._answer(exchanges(earlier))
@@ -93,9 +93,8 @@ class Turn:
         held.enter_context(self._store.holding(self.chat))
         return self._store.ask(self.chat, self._prompt)
 
-    async def _keep_reply(self, has_ended: asyncio.Event) -> None:
+    async def _keep_reply(self, kept: ChatMessage, has_ended: asyncio.Event) -> None:
         """Also while it comes, so that other windows see it and a kill loses little of it."""
-        kept = deepcopy(self.reply)
         while kept.status == "replying":
             with suppress(TimeoutError):
                 await asyncio.wait_for(has_ended.wait(), _SAVE_SECONDS)
