@@ -20,7 +20,7 @@ def pipeline(teams: dict[str, Any], model: str, review: bool) -> dict[str, Any]:
     options = {"goal": "{{ goal }}", "max_steps": 3} | ({} if review else {"review": False})
     return {
         "plugins": [str(TASKS / "tools.py")],
-        "endpoints": {"local": {"runtime": {"model": model, "slots": 12, "ctx_size": 2048}}},
+        "endpoints": {"local": {"runtime": {"model": model, "slots": 2, "ctx_size": 4096}}},
         "input": [task | {"team": name} for name, team in teams.items() for task in team["tasks"]],
         "defaults": {"temperature": 0, "max_tokens": 600},
         "steps": {
