@@ -87,6 +87,11 @@ def test_xllamacpp_answers_and_a_rerun_starts_no_server(first_pipeline, forge_wi
     assert not started.exists()
 
 
+def test_the_agent_example_passes_its_check(forge_with):
+    rows = map(json.loads, finish(forge_with(None, "run", PIPELINES / "agent.yaml")).splitlines())
+    assert [row["_forge"]["checks"] for row in rows] == [{"right_total": True}] * 2
+
+
 def test_llama_server_on_path_is_started_once_for_two_runs(first_pipeline, llama_program, forge_with, write):
     spy, started = spy_on(llama_program, write)
     first = finish(forge_with(spy, "run", first_pipeline, "-o", "-"))

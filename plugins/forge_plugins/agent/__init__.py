@@ -195,13 +195,14 @@ class AgentRun:
             emit("specialist-response-completed", content=content)
             if roles.review is None:
                 return None
-            prompt = prompts.review(self._goal, step, Artifact(step.number, step.title, name, content))
+            prompt = prompts.review(step, content)
             with _naming("its review"):
                 found = await roles.review(context, _messages(self._planner_system, prompt))
             if found["verdict"] != "failed":
                 return None
-            emit("review-failed", reason=found["reason"])
-            return f"the review found it undone: {found['reason']}"
+            reason = found.get("reason", "the reply gives no result")
+            emit("review-failed", reason=reason)
+            return f"the review found it undone: {reason}"
 
         step.mark("running")
         emit("step-started", plan=plan)

@@ -71,7 +71,10 @@ def _object(**fields: dict[str, Any]) -> dict[str, Any]:
     return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
 
 
-VERDICT_SCHEMA = _object(reason=_text(400), verdict={"type": "string", "enum": ["completed", "failed"]})
+# The verdict comes first: a small model that begins with a reason talks itself into a failure.
+VERDICT_SCHEMA = _object(verdict={"type": "string", "enum": ["completed", "failed"]}, reason=_text(400)) | {
+    "required": ["verdict"]
+}
 
 
 def plan_schema(specialists: list[str], max_steps: int) -> dict[str, Any]:
@@ -87,13 +90,33 @@ def roster_line(name: str, description: str, tools: list[str]) -> str:
     return f"- {name}: {description.strip()}" + (f" (tools: {', '.join(tools)})" if tools else "")
 
 
+_EXAMPLE_PLAN = {
+    "title": "The Shard's height",
+    "overview": "Look it up, then tell Ana.",
+    "steps": [
+        {
+            "title": "Find the height of the Shard",
+            "specialist": "researcher",
+            "sub_steps": ["Look up the height of the Shard"],
+        },
+        {
+            "title": "Tell Ana the height",
+            "specialist": "editor",
+            "sub_steps": ["Write to Ana with the height found"],
+        },
+    ],
+}
+
+
 def planning(goal: str, roster: list[str], max_steps: int) -> str:
+    """Without the example, a small model pads its plan and copies the specialists' descriptions into it."""
     return _joined(
-        f"Goal: {goal}",
+        f"Write a plan for a goal, with as few steps as will do and at most {max_steps}. Each step goes "
+        "to one specialist, who sees the results of the steps before it. Do not do the work yourself.",
+        'For example, with a researcher who has tools and an editor who has none, the goal "Tell Ana how '
+        f'tall the Shard is" has this plan:\n{json.format(json.encode(_EXAMPLE_PLAN), indent=0).decode()}',
         "\n".join(["Specialists:", *roster]),
-        f"Write a plan for the goal, with as few steps as will do and at most {max_steps}. Steps run in "
-        "order, and each sees the results of those before it. Give each step to one specialist, with short "
-        "sub-steps that say what to do. Do not do the work yourself.",
+        f"Goal: {goal}",  # Last, so that a server's prompt cache covers the rest.
     )
 
 
@@ -107,13 +130,14 @@ def assignment(goal: str, plan: Plan, step: PlanStep, artifacts: list[Artifact])
     )
 
 
-def review(goal: str, step: PlanStep, artifact: Artifact) -> str:
+def review(step: PlanStep, content: Any) -> str:
+    """It leaves out the goal and the sub-steps, against which a small model fails every result."""
     return _joined(
-        f"Goal: {goal}",
-        _task(step),
-        _result(artifact),
-        "Review this one step. Give a one-sentence reason, then the verdict: failed if the specialist "
-        "gave up, reported an error or left the work undone, and otherwise completed.",
+        "Review this reply from a specialist. The verdict is completed if the reply gives information or a "
+        "piece of work, however short. It is failed only if the reply apologises for not doing the task, "
+        "refuses, reports an error or asks for information instead. Give a reason only if it failed.",
+        f"The task: {step.title}",
+        f"The reply:\n{_as_text(content)}",
     )
 
 
@@ -128,9 +152,11 @@ def _task(step: PlanStep) -> str:
 
 
 def _result(artifact: Artifact) -> str:
-    content = artifact.content
-    text = content if isinstance(content, str) else json.encode(content).decode()
-    return f"Result of step {artifact.number} ({artifact.title}):\n{text}"
+    return f"Result of step {artifact.number} ({artifact.title}):\n{_as_text(artifact.content)}"
+
+
+def _as_text(content: Any) -> str:
+    return content if isinstance(content, str) else json.encode(content).decode()
 
 
 def _joined(*paragraphs: str) -> str:
