@@ -129,7 +129,7 @@ class AttemptLoop:
             if target.settings.transcript_guard and request.purpose is None:
                 request = guarded(request)
             if request.purpose == "rerank" and target.endpoint.runtime is not None:
-                request = servers.embedded(target.endpoint.runtime).as_its_model_needs(request)
+                request = servers.runtime(target.endpoint.runtime).as_its_model_needs(request)
             if slot.shared_prefix:
                 request = replace(request, shared_prefix=slot.shared_prefix)
             if self._call.miss is None and len(request.messages) > 2:

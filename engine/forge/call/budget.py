@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections import defaultdict, deque
+from typing import Protocol
 
 from forge.core.calls import RunStopped
 from forge.core.chat import Request
@@ -21,10 +22,48 @@ RAISING_THE_COST = frozenset(
 )
 
 
+ONE_CALL: Amounts = {"usd": 0, "tokens": 0, "calls": 1}
+
+
+class Spending(Protocol):
+    """A budget, or a Ray worker's lease on one."""
+
+    async def reserve(self, request: Request, target: Target) -> Amounts: ...
+
+    async def spend_a_call(self) -> None: ...
+
+    def refund(self, reserved: Amounts) -> None: ...
+
+    def settle(self, reserved: Amounts, attempt: Attempt | None) -> None: ...
+
+
+def most_cost(request: Request, target: Target) -> Amounts:
+    # Sent JSON can outgrow the request's own text when a dialect spells out the schema or a reminder.
+    prompt = request.most_input_tokens() + (len(repr(request.extra_body)) if request.extra_body else 0)
+    reply = request.max_tokens or 0
+    price = target.settings.price
+    return {"usd": price.most(prompt, reply) if price else 0, "tokens": prompt + reply, "calls": 1}
+
+
+def cost_of(attempt: Attempt | None, reserved: Amounts) -> Amounts:
+    """With no usage to go by, a send that the server may have worked on costs what was reserved."""
+    if attempt and attempt.usage:
+        tokens = attempt.usage.input_tokens + attempt.usage.output_tokens
+        return {"usd": attempt.cost or 0, "tokens": tokens, "calls": 1}
+    if attempt and attempt.error and (attempt.error.unreachable or (attempt.error.status or 0) >= 300):
+        return ONE_CALL
+    return reserved
+
+
+def out_of_budget(name: str, spent: float, ceiling: float) -> RunStopped:
+    message = f"budget.{name}: {spent:g} of {ceiling:g} is spent, and the next call could pass it"
+    return RunStopped(ErrorCode.BUDGET, message)
+
+
 class Budget:
     """Reserves the most that a send can cost, and settles on what it did cost."""
 
-    def __init__(self, ceilings: Ceilings, outer: Budget | None = None) -> None:
+    def __init__(self, ceilings: Ceilings, outer: Spending | None = None) -> None:
         """`outer` is that of the gateway that runs a task, which holds as well."""
         self._outer = outer
         self._ceilings: Amounts = {
@@ -65,31 +104,23 @@ class Budget:
 
     async def _reserve(self, request: Request, target: Target) -> Amounts:
         self._check_bounded(request, target)
-        # Sent JSON can outgrow the request's own text when a dialect spells out the schema or a reminder.
-        prompt = request.most_input_tokens() + (len(repr(request.extra_body)) if request.extra_body else 0)
-        reply = request.max_tokens or 0
-        price = target.settings.price
-        usd = price.most(prompt, reply) if price else 0
-        return await self._take({"usd": usd, "tokens": prompt + reply, "calls": 1})
+        return await self._take(most_cost(request, target))
 
     async def spend_a_call(self) -> None:
         """For a request to an app, whose tokens and cost cannot be known."""
-        one_call: Amounts = {"usd": 0, "tokens": 0, "calls": 1}
-        await self._take(one_call)
+        await self._take(ONE_CALL)
         try:
             if self._outer is not None:
                 await self._outer.spend_a_call()
         finally:
-            self._close_own(one_call, one_call)
+            self._close(ONE_CALL, ONE_CALL)
 
     async def _take(self, wanted: Amounts) -> Amounts:
         while short := [
             name for name, top in self._ceilings.items() if self._committed[name] + wanted[name] > top
         ]:
             if not self._open:
-                name = short[0]
-                spent = f"{self._committed[name]:g} of {self._ceilings[name]:g} is spent"
-                raise RunStopped(ErrorCode.BUDGET, f"budget.{name}: {spent}, and the next call could pass it")
+                raise out_of_budget(short[0], self._committed[short[0]], self._ceilings[short[0]])
             self._waiters.append(asyncio.get_running_loop().create_future())
             await self._waiters[-1]
         self._open += 1
@@ -100,23 +131,15 @@ class Budget:
     def refund(self, reserved: Amounts) -> None:
         """Nothing was sent."""
         self._close(reserved, dict.fromkeys(reserved, 0))
+        if self._outer is not None:
+            self._outer.refund(reserved)
 
     def settle(self, reserved: Amounts, attempt: Attempt | None) -> None:
-        """With no usage to go by, a send that the server may have worked on costs what was reserved."""
-        used = reserved
-        if attempt and attempt.usage:
-            tokens = attempt.usage.input_tokens + attempt.usage.output_tokens
-            used = {"usd": attempt.cost or 0, "tokens": tokens, "calls": 1}
-        elif attempt and attempt.error and (attempt.error.unreachable or (attempt.error.status or 0) >= 300):
-            used = {"usd": 0, "tokens": 0, "calls": 1}
-        self._close(reserved, used)
+        self._close(reserved, cost_of(attempt, reserved))
+        if self._outer is not None:
+            self._outer.settle(reserved, attempt)
 
     def _close(self, reserved: Amounts, used: Amounts) -> None:
-        self._close_own(reserved, used)
-        if self._outer is not None:
-            self._outer._close(reserved, used)
-
-    def _close_own(self, reserved: Amounts, used: Amounts) -> None:
         self._open -= 1
         for name in self._committed:
             self._committed[name] += used[name] - reserved[name]

@@ -59,7 +59,7 @@ class Lookup(Struct, gc=False):
     """For a step's result: the user vouches that it has not changed."""
 
     def __post_init__(self) -> None:
-        if self.lineage is not None:
+        if self.lineage is not None and not self.name:
             self.name = digest(self.lineage.path)[:12]
 
     def claim(self) -> Claim:
@@ -83,6 +83,26 @@ class Owners(Protocol):
 
     def may_come_later(self, owner: bytes, basis: bytes, position: int) -> bool:
         """The claim is a later phase's, whose rows are not known yet, and its step is unchanged."""
+
+
+class Replies(Protocol):
+    """What a caller needs of the cache, which is in another process for a Ray worker."""
+
+    @property
+    def run(self) -> int:
+        """This run's id in the store, or 0 for a replay."""
+
+    async def find(self, lookup: Lookup, *, fresh: bool) -> StoredReply | None: ...
+
+    def keep(
+        self, lookup: Lookup, content: bytes, by: Target | None = None, weights: str | None = None
+    ) -> None: ...
+
+    def forget(self, lookup: Lookup) -> None: ...
+
+    def had_own_fault(self, lookup: Lookup) -> bool: ...
+
+    def note_own_fault(self, lookup: Lookup) -> None: ...
 
 
 class _Unclaimed(Struct, order=True, gc=False):
@@ -122,6 +142,10 @@ class ReplyCache:
         self._sources: dict[tuple[object, ...], bool | None] = {}
         """What `_is_same_model` gave for each set of arguments."""
         self._warned: set[tuple[str, str | None]] = set()
+
+    @property
+    def run(self) -> int:
+        return self.store.run
 
     async def find(self, lookup: Lookup, *, fresh: bool) -> StoredReply | None:
         """With `fresh`, only a reply from this run will do."""
@@ -167,6 +191,12 @@ class ReplyCache:
         if lookup.outdated is not None and self._is_free(lookup.outdated.id, lookup):
             self.store.drop_reply(lookup.key, lookup.name, lookup.outdated)
         lookup.outdated = None
+
+    def had_own_fault(self, lookup: Lookup) -> bool:
+        return self.store.had_own_fault(lookup.own_key())
+
+    def note_own_fault(self, lookup: Lookup) -> None:
+        self.store.note_own_fault(lookup.own_key())
 
     async def _from_version_1(self, lookup: Lookup, *, fresh: bool) -> StoredReply | None:
         """Moves the call's replies from their old key to its claim."""

@@ -11,7 +11,7 @@ from msgspec import Struct, json
 from msgspec.structs import replace
 
 from forge.call.answers import fault_for_step, tidied
-from forge.call.cache import Lookup, ReplyCache
+from forge.call.cache import Lookup, Replies
 from forge.call.routing import ResolvedRoute
 from forge.call.vectors import SameModel, from_stored, stored_form
 from forge.core.calls import AppRequest, AskOptions, FailedEarlier, Lineage, RunStopped, Work, leaves_pending
@@ -43,7 +43,7 @@ class CacheMiss(Struct, gc=False):
 
     how: AskOptions
     lookup: Lookup
-    cache: ReplyCache
+    cache: Replies
     emit: Callable[[RunEvent], None] | None = None
     """Reaches the run's observers, if it has any. It never raises."""
 
@@ -52,10 +52,10 @@ class CacheMiss(Struct, gc=False):
 
     def failed_before(self) -> bool:
         """In an earlier run, this call failed on a server that was serving others."""
-        return self.cache.store.had_own_fault(self.lookup.own_key())
+        return self.cache.had_own_fault(self.lookup)
 
     def note_own_fault(self) -> None:
-        self.cache.store.note_own_fault(self.lookup.own_key())
+        self.cache.note_own_fault(self.lookup)
 
 
 class ReplySource(Protocol):
@@ -78,7 +78,7 @@ class ReplySource(Protocol):
 
 
 class StoredCaller:
-    def __init__(self, source: ReplySource, cache: ReplyCache) -> None:
+    def __init__(self, source: ReplySource, cache: Replies) -> None:
         self._source = source
         self._cache = cache
         self._same_model = SameModel()
@@ -92,7 +92,7 @@ class StoredCaller:
         while True:
             if (stored := await self._cache.find(lookup, fresh=fresh)) is not None:
                 raw = from_stored(stored.reply)
-                raw.reused = stored.run != self._cache.store.run
+                raw.reused = stored.run != self._cache.run
                 if stored.asked != resolved.first_model:
                     raw.fallback_from = None
             elif (wanted := (lookup.key, lookup.name, route)) in self._under_way:
@@ -140,7 +140,7 @@ class StoredCaller:
             if (stored := await cache.find(lookup, fresh=fresh)) is not None:
                 result = json.decode(stored.reply, type=Message)
                 # A run tries a failed tool again. A replay, which is no run, shows what happened.
-                if not result.is_error or cache.store.run in (stored.run, 0):
+                if not result.is_error or cache.run in (stored.run, 0):
                     return result
                 fresh = True
             elif (wanted := (lookup.key, lookup.name)) in self._under_way:

@@ -73,6 +73,7 @@ class ResolvedRoute:
     """Everyone who may answer a route under one snapshot of the settings."""
 
     def __init__(self, route: Route, settings: Settings, fallback: Fallback, breakers: Breakers) -> None:
+        self.route = route
         self.settings = settings
         self.breakers = breakers
         self.pools = self._backends(fallback.chain(route, settings))

@@ -11,7 +11,7 @@ from msgspec import Struct
 from forge.call.answers import LiveEvents, tidied
 from forge.call.apps import AppCall
 from forge.call.attempts import AttemptLoop
-from forge.call.budget import Budget, UsageTotals
+from forge.call.budget import Spending, UsageTotals
 from forge.call.caller import CacheMiss, Miss
 from forge.call.packs import Packer
 from forge.call.routing import ResolvedRoute, RetryState
@@ -39,7 +39,7 @@ class ScopeStatus(Struct, frozen=True):
 
 class CallScope:
     def __init__(
-        self, service: ModelService, settings: Settings | None = None, budget: Budget | None = None
+        self, service: ModelService, settings: Settings | None = None, budget: Spending | None = None
     ) -> None:
         """Without `settings` of its own, it follows the service's as they change."""
         self.service = service

@@ -2,9 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import count
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Protocol, Self
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,17 +13,18 @@ from forge.call.breakers import Breakers, BreakerStatus, Timings
 from forge.call.http import HttpClient
 from forge.call.stages import Stages
 from forge.call.transport import LiveTransport
+from forge.core.chat import Request
 from forge.core.errors import CallError
 from forge.core.events import RunEvent
 from forge.core.observers import notify
 from forge.core.servers import ServerInfo, Target
 from forge.core.settings import Endpoint, McpServer, RuntimeSpec, Settings, StageChoice
-from forge.core.stages import Discovery
+from forge.core.stages import Discovery, Metrics
 from forge.plugins import Plugins
 
 if TYPE_CHECKING:
     from forge.call.mcp import ToolServer
-    from forge.runtime import EmbeddedServer
+    from forge.runtime import Address, EmbeddedServer
 
 log = logging.getLogger("forge")
 
@@ -42,10 +43,16 @@ class ModelService:
 
     timings = Timings()
 
-    def __init__(self, settings: Settings, choices: Mapping[str, StageChoice], plugins: Plugins) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        choices: Mapping[str, StageChoice],
+        plugins: Plugins,
+        metrics: Metrics | None = None,
+    ) -> None:
         self.settings = settings
         self.http = HttpClient()
-        self.stages = Stages(choices, plugins, self.http)
+        self.stages = Stages(choices, plugins, self.http, metrics)
         self.stages.prepare_dialects(settings.endpoints)
         self.servers = Servers(self.stages.discovery)
         self.breakers = Breakers(self.timings)
@@ -92,6 +99,18 @@ class ModelService:
         self.settings = settings
 
 
+class Runtime(Protocol):
+    """What serves a `runtime:` endpoint: an embedded server, or one on each node of a cluster."""
+
+    def weights(self) -> str | None: ...
+
+    def as_its_model_needs(self, request: Request) -> Request: ...
+
+    async def start(self) -> Address: ...
+
+    async def stop(self) -> None: ...
+
+
 class Servers:
     """Reaches an endpoint's server, starting it first if it is embedded."""
 
@@ -100,12 +119,12 @@ class Servers:
         self._embedded: dict[RuntimeSpec, EmbeddedServer] = {}
         self._of_tools: dict[McpServer, ToolServer] = {}
         self._started: dict[Endpoint, Endpoint] = {}
-        self.make_embedded: Callable[[RuntimeSpec], EmbeddedServer] | None = None
+        self.on_cluster: dict[RuntimeSpec, Runtime] = {}
 
     async def reach(self, endpoint: Endpoint) -> tuple[Endpoint, ServerInfo]:
         """The endpoint with its live address, and what its server is."""
         if endpoint.runtime is not None:
-            address = await self.embedded(endpoint.runtime).start()
+            address = await self.runtime(endpoint.runtime).start()
             started = self._started.get(endpoint)
             if started is None or (started.url, started.api_key) != (address.url, address.api_key):
                 started = self._started[endpoint] = replace(
@@ -120,7 +139,7 @@ class Servers:
     async def weights(self, endpoint: Endpoint, model: str) -> str | None:
         """What identifies the model's weights now, if that can be learnt without starting a server."""
         if endpoint.runtime is not None:
-            return self.embedded(endpoint.runtime).weights()
+            return self.runtime(endpoint.runtime).weights()
         try:
             info = (await self._discovery.discover(endpoint)).find(model)
         except CallError:
@@ -130,14 +149,17 @@ class Servers:
     def weights_of(self, target: Target) -> str | None:
         """As `weights`, for a model that has just answered."""
         if target.endpoint.runtime is not None:
-            return self.embedded(target.endpoint.runtime).weights()
+            return self.runtime(target.endpoint.runtime).weights()
         return target.info.weights if target.info else None
+
+    def runtime(self, spec: RuntimeSpec) -> Runtime:
+        return self.on_cluster.get(spec) or self.embedded(spec)
 
     def embedded(self, spec: RuntimeSpec) -> EmbeddedServer:
         if spec not in self._embedded:
             from forge.runtime import EmbeddedServer
 
-            self._embedded[spec] = (self.make_embedded or EmbeddedServer)(spec)
+            self._embedded[spec] = EmbeddedServer(spec)
         return self._embedded[spec]
 
     def of_tools(self, spec: McpServer) -> ToolServer:
@@ -149,7 +171,7 @@ class Servers:
 
     async def aclose(self) -> None:
         await asyncio.gather(*(each.aclose() for each in self._of_tools.values()))
-        for server in self._embedded.values():
+        for server in (*self._embedded.values(), *self.on_cluster.values()):
             await server.stop()
 
 

@@ -78,11 +78,14 @@ class _GuardedMetrics:
 
 
 class Stages:
-    def __init__(self, choices: Mapping[str, StageChoice], plugins: Plugins, http: Http) -> None:
+    def __init__(
+        self, choices: Mapping[str, StageChoice], plugins: Plugins, http: Http, metrics: Metrics | None = None
+    ) -> None:
+        """`metrics` stands in for the chosen stage, where that is in another process."""
         self._choices = choices
         self._plugins = plugins
         self._http = http
-        self._made: dict[str, Any] = {}
+        self._made: dict[str, Any] = {"metrics": metrics} if metrics else {}
         self._guards: dict[str, _Guard] = {}
         self._builtins: dict[str, Callable[[], Any]] = {}
         self._closers: list[Callable[[], Awaitable[None]]] = []

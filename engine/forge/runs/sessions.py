@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from forge.call.budget import RAISING_THE_COST, Budget
+from forge.call.budget import RAISING_THE_COST, Budget, Spending
 from forge.call.cache import ReplyCache
 from forge.call.caller import StoredCaller
 from forge.call.scope import CallScope
@@ -30,7 +30,9 @@ _FREE_FAILURES = (ErrorCode.TEMPLATE, ErrorCode.OVERFLOW, ErrorCode.UNSUPPORTED_
 """They cost nothing and depend on the row, so they say nothing of the next one."""
 
 
-def calls_for(pipeline: Pipeline, host: ModelService | None = None, outer: Budget | None = None) -> CallScope:
+def calls_for(
+    pipeline: Pipeline, host: ModelService | None = None, outer: Spending | None = None
+) -> CallScope:
     """A file with no endpoints or stages of its own shares its host's. Raises UsageError for a bad budget."""
     config = pipeline.config
     if host is None or config.endpoints_from is None or "stages" in config.document.data:

@@ -57,7 +57,8 @@ class _Driver:
         self._setup = ray.put(WorkerSetup.of(queue.job))
         self._broker = actor_on(ray.get_runtime_context().get_node_id(), Broker)
         self._task: Any = ray.remote(num_cpus=1, max_retries=_RETRIES)(run_block)
-        queue.scope.service.servers.make_embedded = NodeServers
+        for spec in filter(None, (each.runtime for each in queue.scope.settings.endpoints)):
+            queue.scope.service.servers.on_cluster.setdefault(spec, NodeServers(spec))
         if "CPU" not in resources():
             log.warning("The Ray cluster has no CPUs yet; waiting for a worker")
 

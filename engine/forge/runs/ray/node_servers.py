@@ -15,6 +15,7 @@ from msgspec import json
 from ray.exceptions import RayActorError, RayError
 
 from forge.core import limits
+from forge.core.chat import Request
 from forge.core.errors import CallError
 from forge.core.settings import RuntimeSpec
 from forge.runs.ray.channel import actor_on
@@ -31,16 +32,24 @@ _PIECE_BYTES = 16 * limits.MB
 _STOP_SECONDS = 10
 
 
-class NodeServers(EmbeddedServer):
+class NodeServers:
     """The nodes' servers listen on their own loopback, so requests reach them through Ray."""
 
     def __init__(self, spec: RuntimeSpec) -> None:
-        super().__init__(spec)
+        self._spec = spec
+        self._here = EmbeddedServer(spec)
+        """Never started. It reads the driver's copy of the model."""
         self._key = secrets.token_hex(24)
         self._busy = Counter[Any]()
         """Requests in flight on each node's actor."""
         self._opening: asyncio.Task[Address] | None = None
         self._stack = AsyncExitStack()
+
+    def weights(self) -> str | None:
+        return self._here.weights()
+
+    def as_its_model_needs(self, request: Request) -> Request:
+        return self._here.as_its_model_needs(request)
 
     async def start(self) -> Address:
         self._opening = self._opening or asyncio.create_task(self._open())
