@@ -90,33 +90,14 @@ def roster_line(name: str, description: str, tools: list[str]) -> str:
     return f"- {name}: {description.strip()}" + (f" (tools: {', '.join(tools)})" if tools else "")
 
 
-_EXAMPLE_PLAN = {
-    "title": "The Shard's height",
-    "overview": "Look it up, then tell Ana.",
-    "steps": [
-        {
-            "title": "Find the height of the Shard",
-            "specialist": "researcher",
-            "sub_steps": ["Look up the height of the Shard"],
-        },
-        {
-            "title": "Tell Ana the height",
-            "specialist": "editor",
-            "sub_steps": ["Write to Ana with the height found"],
-        },
-    ],
-}
-
-
 def planning(goal: str, roster: list[str], max_steps: int) -> str:
-    """Without the example, a small model pads its plan and copies the specialists' descriptions into it."""
+    """It shows no example plan, since a small model copies one in place of planning."""
     return _joined(
-        f"Write a plan for a goal, with as few steps as will do and at most {max_steps}. Each step goes "
-        "to one specialist, who sees the results of the steps before it. Do not do the work yourself.",
-        'For example, with a researcher who has tools and an editor who has none, the goal "Tell Ana how '
-        f'tall the Shard is" has this plan:\n{json.format(json.encode(_EXAMPLE_PLAN), indent=0).decode()}',
+        f"Goal: {goal}",
         "\n".join(["Specialists:", *roster]),
-        f"Goal: {goal}",  # Last, so that a server's prompt cache covers the rest.
+        f"Write a plan for the goal, with as few steps as will do and at most {max_steps}. Steps run in "
+        "order, and each sees the results of those before it. Give each step to one specialist, with short "
+        "sub-steps that say what to do. Do not do the work yourself.",
     )
 
 
