@@ -153,7 +153,7 @@ class _Body(OpenAIBody):
     tool_choice: Literal["auto", "none", "required"] | _Tool | None = None
     logprobs: bool | None = None
     top_logprobs: TopCount | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: dict[str, int | float] | None = None
     verbosity: str | None = None
     prediction: Any = None
     # As in _DEFAULTS.

@@ -244,7 +244,7 @@ def read_message(data: bytes) -> ClientRequest:
         "inference_geo": body.inference_geo,
     }
     strict = tuple(tool.name for tool in tools if tool.strict)
-    request = with_extras(request, extras, output.effort)
+    request = with_extras(request, extras, None if budget == "none" else output.effort)
     return ClientRequest(request, body.model, bool(body.stream), strict_tools=strict)
 
 
