@@ -31,6 +31,9 @@ def shared(tmp_path_factory):
             add(dialect, MODELS[dialect], kind, api=dialect)
         add("hosted", "gpt-4.1", "azure")  # On loopback, only Azure's path shows that a service is hosted.
         endpoints["hosted"]["url"] += "/openai/deployments/gpt-4.1?api-version=2024-10-21"
+        add("newest", "gpt-6-luna", "azure")
+        endpoints["newest"]["url"] += "/openai/deployments/gpt-6-luna?api-version=2024-10-21"
+        add("strict", "strict")
         add("llama", "llama", "llama-server")
         add("odd", ODD_NAME)
         add("single", "single", max_concurrent=1)

@@ -8,7 +8,7 @@ import openai
 import pytest
 from gateways import CITY, HELLO, MODELS, PNG, each_dialect, each_mode, weather_calls
 
-from forge.testing import Answer, FakeServer, Raw, ToolCall, Usage
+from forge.testing import Answer, Failure, FakeServer, Raw, ToolCall, Usage
 
 PDF = base64.b64encode(b"%PDF-1.7\nOne page").decode()
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
@@ -105,6 +105,23 @@ def test_one_call_at_a_time_holds_on_any_server(scripted, complete, message, dia
             assert call.body["tool_choice"] == {"type": "auto", "disable_parallel_tool_use": True}
 
 
+def test_a_server_that_refuses_parallel_tool_calls_is_asked_without_it_from_then_on(scripted, complete):
+    refusal = Failure(400, "Unsupported parameter: 'parallel_tool_calls' is not supported with this model.")
+    server = scripted("strict", refusal, weather_calls())
+    for _ in range(2):
+        said = complete(False, "strict", tools=TOOLS, parallel_tool_calls=False).choices[0].message
+        assert len(said.tool_calls) == 1
+    assert ["parallel_tool_calls" in call.body for call in server.calls[-3:]] == [True, False, False]
+
+
+def test_one_clients_refused_effort_does_not_lower_anothers(scripted, complete):
+    server = scripted("strict", Failure(400, "Unsupported value: 'reasoning_effort' cannot be 'max'."), "Hi")
+    with pytest.raises(openai.BadRequestError, match="reasoning_effort"):
+        complete(False, "strict", reasoning_effort="max")
+    complete(False, "strict", reasoning_effort="high")
+    assert server.calls[-1].body["reasoning_effort"] == "high"
+
+
 def with_logprobs():
     likeliest = [{"id": 1, "token": "Sí", "logprob": -0.5}, {"id": 2, "token": "No", "logprob": -1.0}]
     logprobs = {"content": [likeliest[0] | {"top_logprobs": likeliest}]}
@@ -180,12 +197,18 @@ def test_documents_that_cannot_be_honoured_are_refused_by_name(complete, message
         complete(False, "gpt-4.1", user(pdf_file(PNG)))
 
 
-def test_openais_cache_mark_reaches_claude(scripted, complete):
+def test_openais_cache_mark_reaches_claude_and_gpt(scripted, complete):
     server = scripted("anthropic", "Hi")
     text = "Be kind. " * 300
     marked = {"type": "text", "text": text, "prompt_cache_breakpoint": {"mode": "explicit"}}
     complete(False, MODELS["anthropic"], [{"role": "system", "content": [marked]}, *HELLO])
     assert server.calls[-1].body["system"][0]["cache_control"] == {"type": "ephemeral"}
+    server, options = scripted("newest", "Hi"), {"mode": "explicit"}
+    complete(
+        False, "gpt-6-luna", [{"role": "system", "content": [marked]}, *HELLO], prompt_cache_options=options
+    )
+    sent = server.calls[-1].body
+    assert (sent["messages"][0]["content"], sent["prompt_cache_options"]) == ([marked], options)
 
 
 @each_mode

@@ -14,6 +14,7 @@ _LEAST_CACHED_CHARS = 2000
 _MOST_CHARS_GIVEN_UP = 400
 _LEAST_OPENAI_TOKENS = 1024
 _EXPLICIT = {"mode": "explicit"}
+_BREAKPOINT = {"prompt_cache_breakpoint": _EXPLICIT}
 CLAUDES_MARK = {"cache_control": {"type": "ephemeral"}}
 
 
@@ -46,7 +47,10 @@ def for_openai(
         *(request.extra_body or ()),
         *(request.extras or ()),
     }:
-        return None
+        # The caller has its own plan for the cache, of which only a gateway client's mark is left to send.
+        if not (request.extras and request.shared_prefix):
+            return None
+        return Caching(*end_of_prefix(request, messages, in_replies=False), _BREAKPOINT)
     number, offset = end_of_prefix(request, messages, in_replies=False)
     # Left alone, it charges to cache the whole prompt, which pays only if the conversation goes on.
     goes_on = request.is_conversation or prompting.may_call_tools(request)
@@ -54,7 +58,7 @@ def for_openai(
     if number >= 0 and not goes_on:  # A conversation's mark moves, and a new key would lose its cache.
         prefix = "".join(each.content for each in messages[:number]) + messages[number].content[:offset]
         options["prompt_cache_key"] = sha256(prefix.encode(errors="replace")).hexdigest()[:32]
-    return Caching(number, offset, {"prompt_cache_breakpoint": _EXPLICIT}, options)
+    return Caching(number, offset, _BREAKPOINT, options)
 
 
 def _shared_length(request: Request, messages: tuple[Message, ...]) -> int:

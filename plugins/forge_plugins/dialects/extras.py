@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from forge import CallError, Document, ErrorCode, Request, Target
 from forge_plugins.dialects import prompting
+from forge_plugins.dialects.learning import Refused
 
 
 class _Place(Struct, frozen=True):
@@ -64,9 +65,13 @@ _PLACES: dict[str, tuple[_Place, ...]] = {
 }
 
 
-def with_extras(body: dict[str, Any], request: Request, target: Target, api: str) -> dict[str, Any]:
+def with_extras(
+    body: dict[str, Any], request: Request, target: Target, api: str, refused: Refused
+) -> dict[str, Any]:
     """`body` with the request's `extras` and then its `extra_body`. Raises for an extra that cannot go."""
     for field, value in request.extras.items() if request.extras else ():
+        if field in request.optional and ("extra", field) in refused:
+            continue
         if placed := _placed(field, value, target, api):
             body = prompting.merged(body, placed)
         elif field not in request.optional:

@@ -15,6 +15,7 @@ _SAMPLING = ("temperature", "top_p", "top_k")
 _PENALTIES = {"frequency_penalty": 0, "presence_penalty": 0, "repeat_penalty": 1}
 """Each with the value at which it has no effect."""
 
+UNKNOWN_FIELD = r"unsupported|not supported|unknown|unrecogni[sz]ed|unexpected|not (permitted|allowed)"
 _ABOUT_JSON = (
     r"response.?format|json.?(schema|object|mode)|schema|structured|grammar|samplers|guided"
     r"|output.(config|format)|(for |request\.|^http \d+: invalid )format"
@@ -71,6 +72,11 @@ class Refusals:
     ) -> None:
         """`sent` holds the settings that went, under `names`; `mode` is the JSON mode that went."""
         complaint, refused = error.message.lower(), self.of(target)
+        if request.extras and (blamed := _extras_blamed(complaint, request)):
+            # One client's setting, so it says nothing of those that forge sends for the others.
+            if re.search(UNKNOWN_FIELD, complaint) and "value" not in complaint:
+                refused.update(("extra", field) for field in blamed)
+            return
         self._learn_json(complaint, mode, request, target)
         named = [
             field
@@ -124,6 +130,14 @@ def budget_to_send(asked: int | Effort, refused: Refused) -> int | Effort | None
     if ("reasoning", asked) not in refused:
         return asked
     return "low" if ("low instead", asked) in refused and ("reasoning", "low") not in refused else None
+
+
+def _extras_blamed(complaint: str, request: Request) -> list[str]:
+    # Other APIs have the effort under other names, and many a complaint speaks of a user's message.
+    patterns = {"reasoning_effort": "effort", "user": r"(argument|parameter|field)( supplied)?\W+user\b"}
+    return [
+        field for field in request.extras or () if re.search(patterns.get(field, rf"\b{field}\b"), complaint)
+    ]
 
 
 def mentions(complaint: str, name: str) -> bool:

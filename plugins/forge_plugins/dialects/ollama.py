@@ -97,7 +97,7 @@ def _build_request(request: Request, target: Target, refused: Refused) -> HttpRe
     endpoint = target.endpoint
     body = {"model": target.model, "messages": _messages(messages), **controls}
     body["stream"] = prompting.streams(request, target)
-    body = extras.with_extras(body, request, target, "ollama")
+    body = extras.with_extras(body, request, target, "ollama", refused)
     return HttpRequest(
         native_url(endpoint, "api/chat"),
         key_headers(endpoint, "ollama"),

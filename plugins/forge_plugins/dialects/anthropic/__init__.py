@@ -107,7 +107,7 @@ def _build_request(request: Request, target: Target, refused: Refused) -> HttpRe
     mark = caching.end_of_prefix(request, messages) if caches else (-1, 0)
     endpoint = target.endpoint
     body = {"model": target.model, **_conversation(messages, mark, refused), **controls}
-    body = extras.with_extras({**body, "stream": endpoint.stream}, request, target, "anthropic")
+    body = extras.with_extras({**body, "stream": endpoint.stream}, request, target, "anthropic", refused)
     headers = key_headers(endpoint, "anthropic")
     return HttpRequest(anthropic_url(endpoint, "messages"), headers, body, bool(body["stream"]), messages)
 

@@ -22,6 +22,7 @@ from forge import (
 from forge.dialects import classify, key_headers
 from forge_plugins.dialects import caching, extras, prompting, vectors
 from forge_plugins.dialects.learning import (
+    UNKNOWN_FIELD,
     ReasonsByModel,
     Refusals,
     Refused,
@@ -34,8 +35,6 @@ from forge_plugins.dialects.openai.flavours import Flavour, flavour_of, response
 from forge_plugins.dialects.openai.reply import JSON_MAY_BE_REASONING, openai_translator
 from forge_plugins.dialects.openai.responses_reply import ResponseLimits, responses_translator
 from forge_plugins.dialects.prompting import as_effort
-
-_UNKNOWN_FIELD = r"unsupported|not supported|unknown|unrecogni[sz]ed|unexpected|not (permitted|allowed)"
 
 
 def responses_dialect(context: StageContext[Dialect]) -> OpenAIDialect:
@@ -94,7 +93,7 @@ class OpenAIDialect:
         if "stream_options" in body and re.search("stream_options|include_usage", complaint):
             self._refusals.note_for_server(target, "stream_options")
         cap = flavour.names["max_tokens"]
-        if cap in body and mentions(complaint, cap) and re.search(_UNKNOWN_FIELD, complaint):
+        if cap in body and mentions(complaint, cap) and re.search(UNKNOWN_FIELD, complaint):
             refused.add("cap")
         mode: JsonMode = "none"
         if "response_format" in body and "response_format" not in (request.extra_body or ()):
@@ -157,7 +156,7 @@ def _build_request(request: Request, target: Target, refused: Refused) -> HttpRe
     body["stream"] = prompting.streams(request, target)
     if endpoint.stream and "stream_options" not in refused:
         body["stream_options"] = {"include_usage": True}
-    body = extras.with_extras(body, request, target, "openai")
+    body = extras.with_extras(body, request, target, "openai", refused)
     if not body["stream"]:
         body.pop("stream_options", None)
     hint = JSON_MAY_BE_REASONING if target.server.kind == "lmstudio" and "response_format" in body else None

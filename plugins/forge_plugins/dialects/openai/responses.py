@@ -71,7 +71,7 @@ def build_request(request: Request, target: Target, refused: Refused) -> HttpReq
             items.append(_input_item(message))
     body = {"model": target.model, "input": items, **controls, **(cache.options if cache else {})}
     body |= {"store": False, "stream": prompting.streams(request, target)}
-    body = extras.with_extras(body, request, target, "responses")
+    body = extras.with_extras(body, request, target, "responses", refused)
     if body["store"] is not False:
         raise CallError(ErrorCode.INVALID_REQUEST, "'store' cannot be sent: forge has no response stored")
     cap = body.get("max_output_tokens")
