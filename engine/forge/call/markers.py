@@ -207,6 +207,9 @@ class Trimmer:
 
     def feed(self, text: str) -> str:
         self._pieces.append(text)
+        if self._given and not self._held and "<" not in text and not text[-1:].isspace():
+            self._given += len(text)  # Nearly every piece comes this way.
+            return text
         self._held.append(text)
         if self._waits_for_end or not text.strip():
             return ""
@@ -214,7 +217,7 @@ class Trimmer:
         if not self._given:
             text = _from_first_line(text)
         certain = text[: self._doubt_from(text)].rstrip()
-        self._held = [text[len(certain) :]]
+        self._held = [rest] if (rest := text[len(certain) :]) else []
         self._given += len(certain)
         return certain
 

@@ -152,7 +152,9 @@ class ReplyBuilder:
     def add(self, events: list[StreamEvent]) -> None:
         pieces = self._pieces
         for event in events:
-            if type(event) is BlockStart:
+            if type(event) is TextDelta:  # The commonest by far.
+                pieces[event.index].append(event.text)
+            elif type(event) is BlockStart:
                 self._blocks.append(event)
                 pieces[event.index] = []
             elif type(event) is BlockEnd:

@@ -36,6 +36,7 @@ from forge.serve.gateway.protocol import (
 )
 
 _REASONS = {"stop": "stop", "length": "length", "tool_calls": "tool_calls", "refusal": "content_filter"}
+_TEXT_CHUNK = b'%b[{"index":0,"delta":{"content":%b},"finish_reason":null}]}\n\n'
 
 
 class _Text(OpenAIPart, tag="text"):
@@ -269,7 +270,13 @@ class CompletionWriter:
         return self._chunk({"role": "assistant", "content": ""})
 
     def events(self, events: list[StreamEvent]) -> bytes:
-        return b"".join([self._chunk(delta) for event in events if (delta := self._delta(event))])
+        chunks = []
+        for event in events:
+            if type(event) is TextDelta:
+                chunks.append(_TEXT_CHUNK % (self._head, json.encode(event.text)))
+            elif delta := self._delta(event):
+                chunks.append(self._chunk(delta))
+        return b"".join(chunks)
 
     def end(self, reply: Reply, speed: float) -> bytes:
         chunks = b""
@@ -287,8 +294,6 @@ class CompletionWriter:
 
     def _delta(self, event: StreamEvent) -> dict[str, Any] | None:
         match event:
-            case TextDelta():
-                return {"content": event.text}
             case ReasoningDelta():
                 return {"reasoning_content": event.text}
             case BlockStart(kind="tool-call"):
