@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -30,8 +31,8 @@ def running_gateway(folder, settings):
     with log.open("w") as file, subprocess.Popen(command, cwd=folder, stderr=file) as process:
         try:
             while not (found := re.search(r"Serving on (http://\S+)", log.read_text())):
-                with pytest.raises(subprocess.TimeoutExpired):
-                    process.wait(0.02)
+                assert process.poll() is None, log.read_text()
+                time.sleep(0.02)
             yield found[1].rstrip("/")
         finally:
             process.terminate()  # So that it stops any model server of its own.
