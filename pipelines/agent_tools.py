@@ -1,18 +1,18 @@
 """The tool that agent.yaml gives to its pricer."""
 
 from collections.abc import Callable
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta
 
 import forge
 
-DOLLARS = {"tyre": 32.0, "chain": 19.5, "bell": 9.0}
+Count = Annotated[int, Meta(ge=0)]
 
 
-def price(part: Literal["tyre", "chain", "bell"], quantity: Annotated[int, Meta(ge=1)] = 1) -> float:
-    """The price in dollars of so many of one part."""
-    return DOLLARS[part] * quantity
+def price(tyres: Count = 0, chains: Count = 0, bells: Count = 0) -> float:
+    """The total price in dollars of a whole order."""
+    return 32 * tyres + 19.5 * chains + 9 * bells
 
 
 @forge.hookimpl

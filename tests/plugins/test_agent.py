@@ -49,7 +49,7 @@ PLAN = {
         {"title": "Write", "specialist": "writer", "sub_steps": ["Draft"]},
     ],
 }
-PASSED = {"reason": "It is done.", "verdict": "completed"}
+PASSED = {"verdict": "completed"}
 
 
 def part_of(call):
@@ -186,7 +186,7 @@ def test_samples_are_told_apart(run, server, events):
 
 
 def gives_up(call):
-    return {"reason": "It gave up.", "verdict": "failed"} if "I cannot" in call.prompt else PASSED
+    return {"verdict": "failed"} if "I cannot" in call.prompt else PASSED
 
 
 @pytest.mark.parametrize(
@@ -194,7 +194,7 @@ def gives_up(call):
     [
         (Failure(400, "bad prompt"), "INVALID_REQUEST", "bad prompt"),
         (Answer("A dra", finish_reason="length"), "TRUNCATED", ""),
-        ("I cannot", "STEP", "It gave up."),
+        ("I cannot", "STEP", "no result in the reply 'I cannot'"),
     ],
 )
 def test_a_failed_specialist_fails_the_row_and_alone_is_asked_again(run, server, events, reply, code, cause):
@@ -225,8 +225,8 @@ def test_a_failed_review_goes_back_to_the_specialist(run, server, events):
     assert [each["content"] for each in result.rows[0]["job"]["artifacts"]] == ["Found 42", "A draft"]
     assert result.rows[0]["_forge"]["steps"]["job"]["repairs"] == 1
     assert [part_of(call) for call in server.calls[1:6]] == ["find", "review", "find", "find", "review"]
-    assert "It gave up." in server.calls[3].messages[-1]["content"]
-    assert [(each["number"], each["reason"]) for each in events("review-failed")] == [(1, "It gave up.")]
+    assert "the review found no result" in server.calls[3].messages[-1]["content"]
+    assert [each["number"] for each in events("review-failed")] == [1]
     assert (run(text, server).stdout, len(server.calls)) == (result.stdout, 9)
 
 
@@ -319,7 +319,7 @@ def test_the_example_prices_each_order_with_its_tool(run_forge, fake_server, wri
             if prices := [float(each["content"]) for each in call.messages if each["role"] == "tool"]:
                 return f"${sum(prices):g}"
             order = re.findall(r"(\d+) (tyre|chain|bell)", call.prompt)
-            return Answer(tool_calls=[ToolCall("price", {"part": p, "quantity": int(n)}) for n, p in order])
+            return Answer(tool_calls=[ToolCall("price", {f"{part}s": int(count) for count, part in order})])
         if "Write a plan" in call.prompt:
             return PLAN | {"steps": steps}
         return PASSED if "Review this" in call.prompt else "Total " + re.search(r"\$\d+", call.prompt)[0]

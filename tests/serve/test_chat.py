@@ -29,7 +29,7 @@ def team(write="A **draft**"):
     def script(call):
         parts = {
             "Write a plan": PLAN,
-            "Review this": {"reason": "Done.", "verdict": "completed"},
+            "Review this": {"verdict": "completed"},
             "give the final answer": "The moon",
         }
         return next((answer for mark, answer in parts.items() if mark in call.prompt), write)

@@ -205,7 +205,7 @@ def test_memories_are_added_edited_and_forgotten(console, fake_server):
 
 def test_an_agents_plan_is_shown_while_it_runs(console, fake_server):
     seen = threading.Event()
-    passed = {"reason": "Done.", "verdict": "completed"}
+    passed = {"verdict": "completed"}
     answers = [json.dumps(each) for each in (PLAN, "Facts", passed, "A draft", passed, "The moon")]
 
     async def script(call):

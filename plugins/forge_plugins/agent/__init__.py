@@ -200,9 +200,8 @@ class AgentRun:
                 found = await roles.review(context, _messages(self._planner_system, prompt))
             if found["verdict"] != "failed":
                 return None
-            reason = found.get("reason", "the reply gives no result")
-            emit("review-failed", reason=reason)
-            return f"the review found it undone: {reason}"
+            emit("review-failed")
+            return f"the review found no result in the reply {prompts.as_text(content)[:200]!r}"
 
         step.mark("running")
         emit("step-started", plan=plan)

@@ -71,10 +71,8 @@ def _object(**fields: dict[str, Any]) -> dict[str, Any]:
     return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
 
 
-# The verdict comes first: a small model that begins with a reason talks itself into a failure.
-VERDICT_SCHEMA = _object(verdict={"type": "string", "enum": ["completed", "failed"]}, reason=_text(400)) | {
-    "required": ["verdict"]
-}
+# No reason is asked for: room for one leads a small model to fail good results.
+VERDICT_SCHEMA = _object(verdict={"type": "string", "enum": ["completed", "failed"]})
 
 
 def plan_schema(specialists: list[str], max_steps: int) -> dict[str, Any]:
@@ -115,10 +113,10 @@ def review(step: PlanStep, content: Any) -> str:
     """It leaves out the goal and the sub-steps, against which a small model fails every result."""
     return _joined(
         "Review this reply from a specialist. The verdict is completed if the reply gives information or a "
-        "piece of work, however short. It is failed only if the reply apologises for not doing the task, "
-        "refuses, reports an error or asks for information instead. Give a reason only if it failed.",
+        "piece of work, however short. It is failed only if the reply apologises, refuses, reports an "
+        "error or asks for information instead.",
         f"The task: {step.title}",
-        f"The reply:\n{_as_text(content)}",
+        f"The reply:\n{as_text(content)}",
     )
 
 
@@ -133,10 +131,10 @@ def _task(step: PlanStep) -> str:
 
 
 def _result(artifact: Artifact) -> str:
-    return f"Result of step {artifact.number} ({artifact.title}):\n{_as_text(artifact.content)}"
+    return f"Result of step {artifact.number} ({artifact.title}):\n{as_text(artifact.content)}"
 
 
-def _as_text(content: Any) -> str:
+def as_text(content: Any) -> str:
     return content if isinstance(content, str) else json.encode(content).decode()
 
 
