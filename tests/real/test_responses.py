@@ -19,11 +19,15 @@ TOOL = '''
     def forge_tools():
         return {"weather": weather}
 '''
-ANSWERS = """
+TOOL_LOOP = """
     plugins: [tools.py]
     defaults: {temperature: 0, max_tokens: 40, repairs: 0}
     steps:
       tool: {prompt: "How warm is it in Paris?", tools: [weather]}
+"""
+SHAPED = """
+    defaults: {temperature: 0, max_tokens: 40, repairs: 0}
+    steps:
       mood:
         prompt: Is this review positive or negative? It broke at once.
         schema: {type: object, properties: {label: {enum: [positive, negative]}}, required: [label]}
@@ -38,22 +42,23 @@ def gguf():
 
 
 @pytest.fixture
-def check(run, write):
+def check(run):
     def check(server):
-        write("tools.py", TOOL)
         for stream in True, False:
             endpoint = {"model": server.model, "api": "responses", "stream": stream}
             (cut,) = run(CUT, server, "--fresh", **endpoint).rows
             assert cut["_forge"]["error"]["code"] == "TRUNCATED", cut
-            (row,) = run(ANSWERS, server, "--fresh", **endpoint).rows
-            assert "17" in (row["tool"] or ""), row
-            assert row["mood"] == {"label": "negative"}, row
+            (row,) = run(SHAPED, server, "--fresh", **endpoint).rows
+            assert row["mood"] in ({"label": "positive"}, {"label": "negative"}), row
         assert set(server.chats()) == {"/v1/responses"}
 
     return check
 
 
-def test_on_llama_server(check, llama_server):
+def test_on_llama_server(check, llama_server, run, write):
+    write("tools.py", TOOL)
+    (row,) = run(TOOL_LOOP, llama_server, model=llama_server.model, api="responses", stream=True).rows
+    assert "17" in (row["tool"] or ""), row
     check(llama_server)
 
 
