@@ -99,15 +99,16 @@ class LiveEvents:
 
     async def __call__(self, events: list[StreamEvent]) -> None:
         for event in events:
-            self._take(event)
+            if type(event) is TextDelta:
+                self._add(*self._splitter.feed(event.text))
+            else:
+                self._take(event)
         if self._out:
             out, self._out, self.has_sent = self._out, [], True
             await self._listener(out)
 
     def _take(self, event: StreamEvent) -> None:
         match event:
-            case TextDelta():
-                self._add(*self._splitter.feed(event.text))
             case BlockStart() if event.kind != "text":
                 self._close()
                 self._indexes[event.index] = self._blocks
@@ -133,7 +134,9 @@ class LiveEvents:
 
     def _answer(self, text: str) -> None:
         if text:
-            self._out.append(TextDelta(self._block_for(reasoning=False), text))
+            block = self._open
+            index = block.index if block and block.kind == "text" else self._block_for(reasoning=False)
+            self._out.append(TextDelta(index, text))
 
     def _block_for(self, *, reasoning: bool) -> int:
         if self._open is None or (self._open.kind == "reasoning") != reasoning:

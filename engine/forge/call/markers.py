@@ -204,12 +204,16 @@ class Trimmer:
         self._held: list[str] = []
         self._given = 0
         self._waits_for_end = False
+        self._is_plain = False
+        """The answer has begun, and all that is held is one piece of white space."""
 
     def feed(self, text: str) -> str:
         self._pieces.append(text)
-        if self._given and not self._held and "<" not in text and not text[-1:].isspace():
-            self._given += len(text)  # Nearly every piece comes this way.
-            return text
+        if self._is_plain and "<" not in text and (certain := text.rstrip()):  # As nearly every piece is.
+            self._held, certain = [text[len(certain) :]], self._held[0] + certain
+            self._given += len(certain)
+            return certain
+        self._is_plain = False
         self._held.append(text)
         if self._waits_for_end or not text.strip():
             return ""
@@ -217,8 +221,9 @@ class Trimmer:
         if not self._given:
             text = _from_first_line(text)
         certain = text[: self._doubt_from(text)].rstrip()
-        self._held = [rest] if (rest := text[len(certain) :]) else []
+        self._held = [text[len(certain) :]]
         self._given += len(certain)
+        self._is_plain = bool(self._given) and "<" not in self._held[0]
         return certain
 
     def end(self) -> str:

@@ -28,6 +28,7 @@ from forge.serve.gateway.responses import read_response
 from forge.serve.host import HOST, Host
 
 _SCHEMAS_KEPT = 64
+_HEADERS_KEPT = 256
 _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
@@ -113,6 +114,7 @@ def _response(body: dict[str, Any], endpoint: str, model: str) -> web.Response:
     )
 
 
+@lru_cache(_HEADERS_KEPT)
 def _answered_by(endpoint: str, model: str) -> dict[str, str]:
     """Headers. A name can be any text, so all but its plainest characters are percent-encoded."""
     return {"x-forge-endpoint": quote(endpoint, safe="/:@+"), "x-forge-model": quote(model, safe="/:@+")}

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from secrets import token_hex
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, json
@@ -27,6 +26,7 @@ from forge.serve.gateway.protocol import (
     decoded,
     described,
     listed_tokens,
+    new_id,
     only_defaults,
     packed,
     refuse,
@@ -316,7 +316,7 @@ class CompletionWriter:
 
 
 def _envelope(kind: str, model: str) -> dict[str, Any]:
-    return {"id": f"chatcmpl-{token_hex(12)}", "object": kind, "created": int(time.time()), "model": model}
+    return {"id": f"chatcmpl-{new_id()}", "object": kind, "created": int(time.time()), "model": model}
 
 
 def _call(id: str, name: str, arguments: str) -> dict[str, Any]:

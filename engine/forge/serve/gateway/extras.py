@@ -52,7 +52,7 @@ def within_range(effort: AnyEffort | None) -> Effort | None:
 
 
 def with_extras(request: Request, given: dict[str, Any], effort: AnyEffort | None) -> Request:
-    if effort != within_range(effort):
+    if effort and effort != within_range(effort):
         given["reasoning_effort"] = effort
     if not given:
         return request

@@ -4,6 +4,7 @@ A protocol is a module with a function from a body to a ClientRequest, and a Rep
 """
 
 from base64 import urlsafe_b64decode, urlsafe_b64encode
+from random import getrandbits
 from typing import Annotated, Any, NoReturn, Protocol
 
 from msgspec import DecodeError, Meta, Struct, ValidationError, json
@@ -97,6 +98,11 @@ class ReplyWriter(Protocol):
 
     def failure(self, body: dict[str, Any]) -> bytes:
         """Ends a stream that has begun."""
+
+
+def new_id() -> str:
+    """It gives access to nothing, so it is spared the system call of `secrets`."""
+    return f"{getrandbits(96):024x}"
 
 
 def packed(value: Any) -> str:

@@ -127,7 +127,7 @@ class _Reader:
                 self._read_delta(delta)
             elif not self._streamed:
                 return
-            if isinstance(choice.logprobs, dict):
+            if choice.logprobs and isinstance(choice.logprobs, dict):
                 self._reply.note_logprobs(choice.logprobs.get("content") or choice.logprobs.get("refusal"))
             if choice.finish_reason:
                 self._reply.note_reason(choice.finish_reason, _REASONS)

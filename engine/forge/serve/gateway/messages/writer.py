@@ -1,6 +1,5 @@
 """Writes a reply as a message of Anthropic's protocol, whole or in events."""
 
-from secrets import token_hex
 from typing import Any
 
 from msgspec import DecodeError, json
@@ -9,6 +8,7 @@ from forge.core.chat import Reply, Thought, Usage
 from forge.core.errors import CallError, ErrorCode
 from forge.core.events import BlockEnd, BlockStart, ReasoningDelta, StreamEvent, TextDelta
 from forge.serve.gateway.protocol import (
+    new_id,
     packed,
     signed_id,
 )
@@ -94,7 +94,7 @@ def _event(type: str, **fields: Any) -> bytes:
 
 def _message(model: str, content: list[Any], reason: str | None, usage: dict[str, Any]) -> dict[str, Any]:
     return {
-        "id": f"msg_{token_hex(12)}",
+        "id": f"msg_{new_id()}",
         "type": "message",
         "role": "assistant",
         "model": model,

@@ -1,14 +1,13 @@
 """Writes a reply as a response of OpenAI's Responses protocol, whole or in events."""
 
 import time
-from secrets import token_hex
 from typing import Any
 
 from msgspec import Struct, json
 
 from forge.core.chat import Reply, Thought, ToolCall, Usage
 from forge.core.events import BlockEnd, BlockStart, ReasoningDelta, StreamEvent, TextDelta
-from forge.serve.gateway.protocol import listed_tokens, packed, signed_id
+from forge.serve.gateway.protocol import listed_tokens, new_id, packed, signed_id
 
 _Json = dict[str, Any]
 _INCOMPLETE = {"length": "max_output_tokens", "refusal": "content_filter"}
@@ -33,7 +32,7 @@ class _TextItem:
 
     def __init__(self, kind: _Kind, text: str = "", signature: Any = None) -> None:
         self.kind = kind
-        self.id = f"{'msg' if kind is _MESSAGE else 'rs'}_{token_hex(12)}"
+        self.id = f"{'msg' if kind is _MESSAGE else 'rs'}_{new_id()}"
         self.pieces = [text]
         self.signature = signature
         self.logprobs: list[_Json] = []
@@ -61,7 +60,7 @@ class ResponseWriter:
 
     def __init__(self, settings: _Json, top_logprobs: int | None, reasoning_as_summary: bool) -> None:
         """`settings` are the request's own, which a response repeats."""
-        self._head = {"id": f"resp_{token_hex(12)}", "object": "response", "created_at": int(time.time())}
+        self._head = {"id": f"resp_{new_id()}", "object": "response", "created_at": int(time.time())}
         self._head |= settings | {"store": False, "truncation": "disabled"}
         self._top_logprobs = top_logprobs
         self._reasoning = _SUMMARY if reasoning_as_summary else _REASONING
@@ -155,7 +154,7 @@ class ResponseWriter:
         return frames
 
     def _call(self, call: ToolCall, status: str) -> bytes:
-        id = f"fc_{token_hex(12)}"
+        id = f"fc_{new_id()}"
         item = {"type": "function_call", "id": id, "call_id": signed_id(call), "name": call.name}
         return (
             self._of_item("output_item.added", item=item | {"arguments": "", "status": "in_progress"})
