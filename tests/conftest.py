@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from forge.call.service import ModelService
 
-pytest_plugins = ["forge.testing.fixtures", "runtime_fakes"]
+pytest_plugins = ["forge.testing.fixtures", "runtime_fakes", "managed_models"]
 
 
 def pytest_runtest_setup(item):

@@ -1,6 +1,7 @@
 """Relayed calls and the health probe when servers fail. Waits are scaled down about fifty times."""
 
 import asyncio
+import json
 import logging
 
 import pytest
@@ -139,6 +140,43 @@ def test_the_health_probe_logs_changes_and_feeds_the_breaker(governed, fake_serv
 
     assert governed(chain(primary, fake_server()), scenario) == ["primary", "backup", "primary"]
     assert (probed.text.count("is unhealthy"), probed.text.count("is healthy again")) == (1, 1)
+
+
+FAULTY_DISCOVERY = """
+import asyncio, forge
+
+class Faulty:
+    def __init__(self, context):
+        self.usual, self.faults = context.builtin(), []
+        self.forget = self.usual.forget
+
+    async def discover(self, endpoint):
+        if self.faults:
+            raise self.faults.pop()
+        return await self.usual.discover(endpoint)
+
+@forge.hookimpl
+def forge_discovery():
+    return {"faulty": Faulty}
+"""
+
+
+def test_the_health_probe_outlives_a_discovery_plugins_faults(governed, fake_server, probed, write):
+    write("hooks.py", FAULTY_DISCOVERY)
+    server = fake_server()
+
+    async def scenario(scope):
+        service, [endpoint] = scope.service, scope.settings.endpoints
+        await scope.live(HELLO, Route())
+        service.stages.discovery.faults = [SystemExit(), asyncio.CancelledError(), KeyError("oops")]
+        await until(lambda: not service.stages.discovery.faults)
+        assert service.status(endpoint).models["fake"].state == "closed"
+        server.stop()
+        await until(lambda: service.status(endpoint).failed_probe)
+
+    plugged = {"plugins": ["hooks.py"], "stages": {"discovery": "faulty"}}
+    governed(json.dumps(json.loads(chain(server)) | plugged), scenario)
+    assert probed.text.count("failed in discover: KeyError('oops')") == 1
 
 
 def test_a_web_page_in_place_of_a_listing_is_no_proof_of_health(governed, fake_server, probed):

@@ -5,6 +5,7 @@ import random
 import signal
 
 import pytest
+from filelock import FileLock
 from runtime_fakes import gguf
 
 CHUNK = 10 * 2**20
@@ -21,7 +22,34 @@ def test_list_shows_each_whole_model_once(models, write):
     for name in ("a.gguf", "d/b-00001-of-00002.gguf", "d/b-00002-of-00002.gguf", "mmproj.gguf", "c.txt"):
         write(f"models/{name}", bytes(10**6))
     rows = [line.split() for line in models("list").stdout.splitlines()[2:]]
-    assert [row[1:] for row in rows] == [["1", "MB", "a.gguf"], ["2", "MB", "d/b-00001-of-00002.gguf"]]
+    assert [row[2:] for row in rows] == [["1", "MB", "a.gguf"], ["2", "MB", "d/b-00001-of-00002.gguf"]]
+
+
+def test_list_says_what_kind_each_model_is(models, write):
+    for name, content in {"a": gguf(), "b": gguf(pooling=1), "c": gguf(pooling=4), "d": gguf()[:30]}.items():
+        write(f"models/{name}.gguf", content)
+    rows = [line.split()[:2] for line in models("list").stdout.splitlines()[2:]]
+    assert rows == [["a", "chat"], ["b", "embed"], ["c", "rerank"], ["d", "broken"]]
+
+
+@pytest.mark.parametrize(
+    ("part", "reference"),
+    [("q/m.gguf", "hf:acme/tiny/q/m.gguf"), ("source/c/model.safetensors", "hf:acme/tiny")],
+)
+def test_a_part_with_no_plan_is_listed_and_can_be_deleted(models, write, part, reference):
+    path = write(f"models/acme/tiny/{part}.0123456789ab.incomplete", bytes(2 * 10**6))
+    assert models("list").stdout.splitlines()[-1].split() == [reference, "2", "MB"]
+    with FileLock(write("models/acme/tiny/.lock", "")):
+        assert "is being downloaded" in models("rm", reference).stderr
+    assert models("rm", reference).exit_code == 0
+    assert not path.exists()
+
+
+def test_a_hub_that_cannot_be_reached_is_said_so_plainly(models, fake_server, monkeypatch):
+    gone = fake_server()
+    gone.stop()
+    monkeypatch.setenv("HF_ENDPOINT", gone.url)
+    assert "there is no connection to Hugging Face" in models("pull", "acme/tiny").stderr
 
 
 @pytest.mark.parametrize(("memory", "layers"), [(24576, "32"), (1084, "16"), (512, "0")])
@@ -34,12 +62,15 @@ def test_list_suggests_layers_for_the_gpu(models, write, program, memory, layers
 
 
 def test_search_asks_for_gguf_repositories(models, hub):
-    hub.files = dict.fromkeys(["m-Q8_0.gguf", "README.md", "mmproj.gguf"], b"")
+    hub.files = dict.fromkeys(["m-Q8_0.gguf", "README.md", "mmproj.gguf"], bytes(10**6))
     rows = [line.split() for line in models("search", "tiny", "--files").stdout.splitlines()[1:]]
-    assert rows == [["hf:acme/tiny", "1,234", "gated"], ["hf:acme/tiny/m-Q8_0.gguf"]]
+    assert rows == [
+        ["hf:acme/tiny", "chat", "2", "MB", "1,234", "gated"],
+        ["hf:acme/tiny/m-Q8_0.gguf", "2", "MB"],
+    ]
     assert (hub.query["filter"], hub.query["sort"]) == (["gguf"], ["downloads"])
     hub.status = 403
-    assert "could not get search results" in models("search", "tiny").stderr
+    assert "search results: Hugging Face refused the request (HTTP 403)" in models("search", "tiny").stderr
 
 
 def test_rm_takes_a_download_with_its_projector_once_nothing_else_uses_it(models, hub, tmp_path):
@@ -87,6 +118,12 @@ def test_a_repository_cannot_write_outside_its_folder(models, hub, tmp_path):
     hub.files = {"../../../m.gguf": b"x"}
     assert "outside itself" in models("pull", "hf:acme/tiny").stderr
     assert not list(tmp_path.rglob("m.gguf*"))
+
+
+def test_a_huge_timeout_does_not_stop_a_download(models, hub, monkeypatch):
+    monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", str(10**9))
+    hub.files = {"m.gguf": gguf()}
+    assert models("pull", "acme/tiny").exit_code == 0
 
 
 def test_the_folder_is_saved(models, write, tmp_path, monkeypatch):

@@ -5,8 +5,6 @@ import os
 import shutil
 import signal
 import sys
-import urllib.error
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,78 +14,6 @@ from runtime_fakes import gguf
 from forge.runtime.manager import rest_before_restart
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the fake llama-server is a Unix script")
-
-FAKE_SERVER = """
-import http.server, json, os, pathlib, sys, time
-here, options = pathlib.Path(__file__).parent, dict(zip(sys.argv, sys.argv[1:]))
-with open(here / "starts", "a") as starts:
-    print(json.dumps({"pid": os.getpid(), **options}), file=starts)
-if (here / "fail").exists():
-    sys.exit((here / "fail").read_text())
-while (here / "loading").exists():
-    time.sleep(0.01)
-class Handler(http.server.BaseHTTPRequestHandler):
-    def send(self, status, kind, body):
-        self.send_response(status)
-        self.send_header("Content-Type", kind)
-        self.end_headers()
-        self.wfile.write(body.encode())
-    def do_GET(self):
-        pages = {"/props": {}, "/v1/models": {"data": [{"id": options["--alias"]}]}}
-        self.send(200 if self.path in pages else 404, "application/json", json.dumps(pages.get(self.path)))
-    def do_POST(self):
-        self.rfile.read(int(self.headers["Content-Length"]))
-        (here / "asked").touch()
-        while (here / "thinking").exists():
-            time.sleep(0.01)
-        choice = {"delta": {"content": pathlib.Path(options["--model"]).name}, "finish_reason": "stop"}
-        chunk = json.dumps({"choices": [choice]})
-        self.send(200, "text/event-stream", f"data: {chunk}\\n\\ndata: [DONE]\\n\\n")
-http.server.ThreadingHTTPServer(("127.0.0.1", int(options["--port"])), Handler).serve_forever()
-"""
-
-
-class Console:
-    def __init__(self, process, wait_until):
-        self.process, self.wait_until = process, wait_until
-
-    def __call__(self, line, expect=200, **body):
-        method, path = line.split()
-        data = None if method == "GET" else json.dumps(body).encode()
-        headers = {"Content-Type": "application/json"}
-        try:
-            response = urllib.request.urlopen(
-                urllib.request.Request(self.process.url + path, data, headers, method=method), timeout=100
-            )
-        except urllib.error.HTTPError as error:
-            response = error
-        with response:
-            text = response.read().decode()
-        assert response.status == expect, text
-        return json.loads(text.splitlines()[-1])
-
-    def ask(self, model, expect=200):
-        messages = [{"role": "user", "content": "What is the capital of France?"}]
-        keys = {"model": model, "messages": messages, "max_tokens": 20, "temperature": 0}
-        reply = self("POST /v1/chat/completions", expect, **keys)
-        return reply["choices"][0]["message"]["content"] if expect == 200 else reply["error"]["message"]
-
-    def until(self, **wanted):
-        self.wait_until(lambda: wanted.items() <= self("GET /api/runtime").items())
-        return self("GET /api/runtime")
-
-
-@pytest.fixture
-def console(serve, wait_until):
-    return lambda *args, **options: Console(serve(*args, **options), wait_until)
-
-
-@pytest.fixture
-def llama(program, write, hub):
-    """The fake's folder, in which a file can hold it up or fail it."""
-    for name in "ab":
-        write(f"models/{name}.gguf", gguf())
-    return program("llama-server", f"#!{sys.executable}\n{FAKE_SERVER}").parent
 
 
 def starts(llama):
@@ -180,10 +106,10 @@ def test_a_crash_is_noticed_and_restarted_with_no_call(console, llama, wait_unti
     api("POST /api/runtime/swap", model="a.gguf")
     api.until(status="ready")
     os.kill(starts(llama)[0]["pid"], signal.SIGKILL)
-    assert "status 137" in api.until(status="ready", restarts=1)["last_error"]
+    assert "status 137" in api.until(status="ready", restarts=1, last_error=None)["last_crash"]
     (llama / "fail").write_text("out of memory")
     os.kill(starts(llama)[1]["pid"], signal.SIGKILL)
-    wait_until(lambda: "out of memory" in api("GET /api/runtime")["last_error"])
+    wait_until(lambda: "out of memory" in str(api("GET /api/runtime")["last_error"]))
     api.until(status="degraded")
     (llama / "fail").unlink()
     api.until(status="ready")
@@ -194,8 +120,8 @@ def test_a_crash_is_noticed_and_restarted_with_no_call(console, llama, wait_unti
 def test_a_failed_start_shows_its_cause(console, llama, write, program):
     program("nvidia-smi", "#!/bin/sh\necho 'Acme GPU, 8192, 4096'")
     write("models/bad.gguf", "<html>")
-    api = console()
-    api("POST /api/runtime/swap", model="bad.gguf")
+    api = console(write("p.yaml", "endpoints: {mine: {runtime: {model: models/bad.gguf}}}"))
+    api("POST /api/runtime/start")
     assert "not a GGUF" in api.until(status="error")["last_error"]
     gpu = {"name": "Acme GPU", "total_bytes": 2**33, "free_bytes": 2**32}
     assert api("GET /api/runtime/gpu?model=a.gguf") == {"gpus": [gpu], "suggested_layers": 32}
@@ -226,9 +152,8 @@ def test_a_remote_server_gets_no_key_and_no_other_endpoints_name(console, llama,
     assert api.ask("a") == "a.gguf"
     api("PUT /api/runtime/settings", 400, mode="remote", address=remote.url, model="big")
     api("PUT /api/runtime/settings", 400, mode="remote", address="file:///x", model="fake")
-    assert (
-        api("PUT /api/runtime/settings", mode="remote", address=remote.url, model="fake")["status"] == "ready"
-    )
+    api("PUT /api/runtime/settings", mode="remote", address=remote.url, model="fake")
+    api.until(status="ready")
     assert api.ask("fake")
     [call] = remote.calls
     assert not {"authorization", "x-key", "x-api-key"} & {name.lower() for name in call.headers}

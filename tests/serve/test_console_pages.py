@@ -1,6 +1,7 @@
 """The console's Runs and Models pages, in Chromium."""
 
 import json
+import re
 import socket
 import sys
 import urllib.request
@@ -108,7 +109,7 @@ def test_polling_leaves_typing_alone_and_settings_are_saved(fake_server, pipelin
     page = browser_page
     page.goto(f"{serve('pipeline.yaml').url}/#/models")
     page.get_by_label("Runs on").select_option("remote")
-    page.get_by_label("Model", exact=True).fill("far")
+    page.get_by_label("Model on that server").fill("far")
     page.keyboard.press("Enter")
     expect(page.get_by_role("alert")).to_contain_text("needs an address")
 
@@ -122,6 +123,20 @@ def test_polling_leaves_typing_alone_and_settings_are_saved(fake_server, pipelin
     expect(page.locator(".runtime .badge")).to_have_text("ready")
     page.reload()
     expect(address).to_have_value(remote.url)
+    page.get_by_label("Runs on").select_option("local")
+    expect(page.get_by_label("Model", exact=True)).to_have_value("")
+    page.get_by_role("button", name="Save settings").click()
+    expect(page.get_by_text("No model chosen")).to_be_visible()
+    page.get_by_label("Runs on").select_option("remote")
+    expect(page.get_by_label("Model on that server")).to_have_value("far")
+
+    pipeline(f"{json.dumps(MARKUP)}: 1", remote)
+    expect(page.get_by_role("alert")).to_contain_text(
+        re.compile(f"last good settings still serve.*{MARKUP}", re.S)
+    )
+    assert page.locator("#planted").count() == 0
+    pipeline("", remote)
+    expect(page.get_by_role("alert")).to_have_count(0)
     page.set_viewport_size({"width": 320, "height": 640})
     assert page.locator("main").evaluate("main => main.scrollWidth <= main.clientWidth")
 
@@ -146,13 +161,16 @@ def test_a_model_is_removed_only_once_that_is_confirmed(fake_server, pipeline, s
     assert not file.exists()
 
 
-def test_a_download_is_found_cancelled_and_resumed_by_keyboard(hub, serve, browser_page):
+@pytest.mark.skipif(sys.platform == "win32", reason="the fake llama-server is a Unix script")
+def test_a_download_leads_from_search_to_a_first_chat_by_keyboard(hub, llama, write, serve, browser_page):
+    write("models/vectors.gguf", gguf(pooling=1))
     hub.files = {"m.gguf": gguf()}
     hub.may_send.clear()
     page = browser_page
     page.goto(f"{serve().url}/#/models")
     page.get_by_label("Search Hugging Face").fill("tiny")
     page.keyboard.press("Enter")
+    expect(page.get_by_label("File of acme/tiny")).to_contain_text("kB · m.gguf")
     page.get_by_role("button", name="Download acme/tiny").press("Enter")
     expect(page.get_by_role("progressbar")).to_have_attribute("max", str(len(gguf())))
     page.get_by_role("button", name="Cancel hf:acme/tiny").press("Enter")
@@ -160,6 +178,22 @@ def test_a_download_is_found_cancelled_and_resumed_by_keyboard(hub, serve, brows
     hub.may_send.set()
     page.keyboard.press("Enter")
     expect(page.get_by_role("button", name="Use tiny")).to_be_visible()
+
+    chat = page.get_by_role("link", name="Chat with it")
+    page.get_by_role("button", name="Use vectors").press("Enter")
+    expect(page.locator(".runtime")).to_contain_text(re.compile("Embedding.*It cannot chat"))
+    expect(chat).to_have_count(0)
+    page.get_by_role("button", name="Remove vectors").press("Enter")
+    page.get_by_role("dialog").get_by_role("button", name="Remove").press("Enter")
+    expect(page.get_by_role("alert")).to_contain_text("vectors is in use")
+    page.get_by_role("button", name="Start hf:acme/tiny").press("Enter")
+    expect(chat).to_be_visible()
+    expect(page.get_by_role("alert")).to_have_count(0)
+    chat.press("Enter")
+    expect(page.get_by_label("Model", exact=True)).to_have_value("tiny")
+    page.get_by_label("Message", exact=True).fill("Hello")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("region", name="Transcript")).to_contain_text("m.gguf")
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the fake programs are Unix scripts")

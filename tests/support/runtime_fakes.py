@@ -21,12 +21,18 @@ class HubHandler(http.server.BaseHTTPRequestHandler):
         repo = {"id": "acme/tiny", "sha": COMMIT, "siblings": [{"rfilename": name} for name in hub.files]}
         if path == "/api/models":
             hub.query = parse_qs(urlsplit(self.path).query)
-            found = repo | {"downloads": 1234, "likes": 5, "gated": "manual"}
+            found = repo | {"downloads": 1234, "likes": 5, "gated": "manual", "pipeline_tag": hub.task}
             body = json.dumps([found] if hub.query["search"][0] in repo["id"] else []).encode()
         elif path == "/api/models/acme/tiny":
+            if "blobs" in parse_qs(urlsplit(self.path).query):
+                repo["siblings"] = [
+                    {"rfilename": name, "size": len(data)} for name, data in hub.files.items()
+                ]
             body = json.dumps(repo).encode()
         else:
             body = hub.files.get(path.removeprefix(f"/acme/tiny/resolve/{COMMIT}/"))
+        if hub.status:
+            body = b'{"error": "Not now."}'
         start = int(self.headers.get("Range", "0").removeprefix("bytes=").removesuffix("-"))
         if self.command == "GET" and "/resolve/" in path:
             hub.starts.append(start)
@@ -62,6 +68,7 @@ def hub(tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
         server.files, server.requests, server.status = {}, [], None
         server.starts, server.stall_at, server.takes_ranges = [], 0, True
+        server.task = "text-generation"
         server.sending, server.may_send = threading.Event(), threading.Event()
         server.may_send.set()
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
@@ -88,6 +95,8 @@ def program(write, monkeypatch):
     return program
 
 
-def gguf(layers=31):
-    key = b"llama.block_count"
-    return b"GGUF" + struct.pack("<IQQQ", 3, 0, 1, len(key)) + key + struct.pack("<II", 4, layers)
+def gguf(layers=31, pooling=None):
+    """A header alone. A `pooling` of 1 makes it a model that embeds, and 4 one that reranks."""
+    numbers = {b"llama.block_count": layers} | ({b"llama.pooling_type": pooling} if pooling else {})
+    entries = [struct.pack("<Q", len(key)) + key + struct.pack("<II", 4, n) for key, n in numbers.items()]
+    return b"GGUF" + struct.pack("<IQQ", 3, 0, len(entries)) + b"".join(entries)

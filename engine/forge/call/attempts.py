@@ -108,6 +108,8 @@ class AttemptLoop:
 
     async def _check(self, backend: Backend) -> Target:
         """Discovery and pre-flight."""
+        if backend.endpoint.runtime is not None and self._call.request.purpose is None:
+            self._service.servers.embedded(backend.endpoint.runtime).check_can_chat()
         target = backend.target(*await self._service.servers.reach(backend.endpoint))
         await self._stages.preflight.check(self._call.request, target)
         if self._batches is not None:

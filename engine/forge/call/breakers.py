@@ -3,12 +3,14 @@
 import asyncio
 import logging
 import random
+import time
+from math import inf
 from typing import Literal
 
 from msgspec import Struct
 
 from forge.core.errors import CallError, ErrorCode
-from forge.core.settings import Endpoint
+from forge.core.settings import Endpoint, RuntimeSpec
 
 log = logging.getLogger("forge")
 
@@ -29,6 +31,8 @@ class Timings(Struct, frozen=True):
     longest_rest: float = 5
     rest_when_out: float = 60
     between_health_probes: float = 15
+    failure_lasts: float = 10
+    """With no call since, a failure this old no longer says how the model is."""
 
 
 class BreakerStatus(Struct, frozen=True):
@@ -38,6 +42,18 @@ class BreakerStatus(Struct, frozen=True):
     in_outage: bool = False
     in_flight: int = 0
     served: int = 0
+    failed_at: float = -inf
+    """By `time.monotonic`."""
+    is_failing: bool = False
+    """It is resting, or failed a moment ago. Only a call closes a breaker, so `state` cannot say this."""
+
+
+ServerKey = tuple[str, str, RuntimeSpec | None]
+
+
+def server_key(endpoint: Endpoint) -> ServerKey:
+    """An endpoint that is given another address or another embedded model starts with no history."""
+    return endpoint.id, endpoint.url, endpoint.runtime
 
 
 def is_unavailable(error: CallError) -> bool:
@@ -57,6 +73,7 @@ class Breaker:
         self.name = name
         self._all = all_breakers
         self._failures = 0
+        self._failed_at = -inf
         self._failed_rows: set[int | None] = set()
         self._rest = all_breakers.timings.first_rest
         self._timer: asyncio.TimerHandle | None = None
@@ -71,10 +88,13 @@ class Breaker:
         self.probe_is_due = False
 
     def status(self) -> BreakerStatus:
-        rest = self.cause, self.in_outage, self.in_flight, self.served
+        rest = self.cause, self.in_outage, self.in_flight, self.served, self._failed_at
         if self.opened_at is None:
             return BreakerStatus("closed", *rest)
-        return BreakerStatus("out" if self.is_out else "half-open" if self.probe_is_due else "open", *rest)
+        is_recent = time.monotonic() - self._failed_at < self._all.timings.failure_lasts
+        state: Literal["out", "half-open", "open"]
+        state = "out" if self.is_out else "half-open" if self.probe_is_due else "open"
+        return BreakerStatus(state, *rest, is_failing=is_recent or not self.probe_is_due)
 
     @property
     def in_outage(self) -> bool:
@@ -108,6 +128,7 @@ class Breaker:
             self.open(error)
 
     def open(self, error: CallError, *, out: bool = False) -> None:
+        self._failed_at = time.monotonic()
         if self.opened_at is None:
             log.warning("%s is %s: %s", self.name, "out" if out else "failing", error)
             self.opened_at = asyncio.get_running_loop().time()
@@ -142,12 +163,12 @@ class Breakers:
 
     def __init__(self, timings: Timings) -> None:
         self.timings = timings
-        self._breakers: dict[tuple[str, str], dict[str, Breaker]] = {}
+        self._breakers: dict[ServerKey, dict[str, Breaker]] = {}
         self._waiters: list[asyncio.Future[None]] = []
         self.changes = 0
 
     def of(self, endpoint: Endpoint) -> dict[str, Breaker]:
-        return self._breakers.setdefault((endpoint.id, endpoint.url), {})
+        return self._breakers.setdefault(server_key(endpoint), {})
 
     def get(self, endpoint: Endpoint, model: str) -> Breaker:
         breakers = self.of(endpoint)

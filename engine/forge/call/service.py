@@ -3,18 +3,19 @@
 import asyncio
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import count
 from typing import TYPE_CHECKING, Protocol, Self
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from forge.call.breakers import Breakers, BreakerStatus, Timings
+from forge.call.breakers import Breakers, BreakerStatus, ServerKey, Timings, server_key
 from forge.call.http import HttpClient
 from forge.call.stages import Stages
 from forge.call.transport import LiveTransport
 from forge.core.chat import Request
-from forge.core.errors import CallError
+from forge.core.errors import CallError, SetupError
 from forge.core.events import RunEvent
 from forge.core.observers import notify
 from forge.core.servers import ServerInfo, Target
@@ -88,12 +89,21 @@ class ModelService:
         models = {name: breaker.status() for name, breaker in self.breakers.of(endpoint).items()}
         in_flight = sum(each.in_flight for each in models.values())
         served = sum(each.served for each in models.values())
-        return EndpointStatus(models, endpoint.id in self._health.unhealthy, in_flight, served)
+        return EndpointStatus(models, server_key(endpoint) in self._health.unhealthy, in_flight, served)
+
+    async def probe(self, endpoint: Endpoint, *, anew: bool = True) -> ServerInfo:
+        """What its server is, for no call's sake. Raises CallError, or SetupError for a plugin's fault."""
+        if anew:  # Else discovery would answer for a dead server with its last listing.
+            with self.stages.containing_faults("discovery", "forget"):
+                self.servers.forget(endpoint)
+        with self.stages.containing_faults("discovery", "discover"):
+            return (await self.servers.reach(endpoint))[1]
 
     def swap(self, settings: Settings) -> None:
         """Later calls use `settings`. Calls under way keep theirs; limiters and breakers stay."""
         for endpoint in self.settings.endpoints:
-            self.servers.forget(endpoint)
+            with suppress(SetupError), self.stages.containing_faults("discovery", "forget"):
+                self.servers.forget(endpoint)
             for breaker in self.breakers.of(endpoint).values():
                 breaker.invite_probe()  # The change may be what mends it.
         self.settings = settings
@@ -180,8 +190,7 @@ class _HealthProbe:
 
     def __init__(self, service: ModelService) -> None:
         self._service = service
-        self.unhealthy: set[str] = set()
-        """Endpoints' ids."""
+        self.unhealthy: set[ServerKey] = set()
 
     async def run(self) -> None:
         while True:
@@ -192,25 +201,28 @@ class _HealthProbe:
         breakers = list(self._service.breakers.of(endpoint).values())
         if not any(breaker.was_reached or breaker.served or breaker.cause for breaker in breakers):
             return  # Nothing has needed it, and a probe would start an embedded one.
-        served = [breaker.served for breaker in breakers]
-        self._service.servers.forget(endpoint)
+        if endpoint.runtime is not None and self._service.servers.embedded(endpoint.runtime).refusal:
+            return  # It was stopped on purpose.
+        key, served = server_key(endpoint), [breaker.served for breaker in breakers]
         try:
-            _, server = await self._service.servers.reach(endpoint)
+            server = await self._service.probe(endpoint)
+        except SetupError:
+            return  # A plugin's fault says nothing of the server.
         except CallError as error:
             error.message = self._service.settings.scrub(error.message)
             if served != [breaker.served for breaker in breakers]:
                 return  # Too busy to list its models, but serving.
-            if endpoint.id not in self.unhealthy:
+            if key not in self.unhealthy:
                 log.warning("%s (%s) is unhealthy: %s", endpoint.id, endpoint.host, error)
-            self.unhealthy.add(endpoint.id)
+            self.unhealthy.add(key)
             for breaker in breakers:
                 if breaker.opened_at is None and not breaker.in_flight:
                     breaker.open(error)
         else:
             # Any web server can answer with something that is no listing, so then only a reply is proof.
             is_serving = any(breaker.served and breaker.opened_at is None for breaker in breakers)
-            if (server.models is not None or is_serving) and endpoint.id in self.unhealthy:
-                self.unhealthy.remove(endpoint.id)
+            if (server.models is not None or is_serving) and key in self.unhealthy:
+                self.unhealthy.remove(key)
                 log.info("%s (%s) is healthy again", endpoint.id, endpoint.host)
                 for breaker in breakers:
                     breaker.invite_probe()

@@ -3,7 +3,8 @@
 import asyncio
 import inspect
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -124,6 +125,19 @@ class Stages:
         except Exception as error:
             self._guards["semaphore"].log("release", error)
 
+    @contextmanager
+    def containing_faults(self, name: str, method: str) -> Iterator[None]:
+        """For work that no call waits on: anything but a CallError is logged, and becomes a SetupError."""
+        try:
+            yield
+        except CallError:
+            raise
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if isinstance(error, asyncio.CancelledError) and _is_cancelling():
+                raise
+            self._guards[name].log(method, error)
+            raise SetupError(f"the {name} stage failed in {method}: {error!r}") from error
+
     def prepare_dialects(self, endpoints: Iterable[Endpoint]) -> None:
         """Make now those that the pipeline chose, so that a fault in one is found before any call."""
         for endpoint in endpoints:
@@ -168,6 +182,11 @@ class Stages:
                 await close()
             except Exception as error:
                 log.warning("%s failed: %r", getattr(close, "__qualname__", "aclose"), error)
+
+
+def _is_cancelling() -> bool:
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0
 
 
 def _placed(problem: Problem, stage: str, choice: StageChoice) -> Problem:

@@ -35,10 +35,20 @@ def list_() -> None:
 
     if library.models:
         click.echo(f"In {library.folder}:")
-        rows = [(m.name, size(m.size_bytes), m.id, layers(library.source(m))) for m in library.models]
-        _table(("NAME", "SIZE", "FILE", "SUGGESTED GPU LAYERS" if gpus else ""), *rows)
+        rows = [
+            (m.name, m.kind or "broken", size(m.size_bytes), m.id, layers(library.source(m)))
+            for m in library.models
+        ]
+        _table(("NAME", "KIND", "SIZE", "FILE", "SUGGESTED GPU LAYERS" if gpus else ""), *rows)
     else:
         click.echo(f"There are no models in {library.folder}. Get one with: forge models pull hf:owner/repo")
+    if library.unfinished:
+        click.echo("\nResume these with 'forge models pull', or delete them with 'forge models rm':")
+        begun = [
+            (each.reference, size(each.done_bytes), size(each.total_bytes) if each.total_bytes else "")
+            for each in library.unfinished.values()
+        ]
+        _table(("UNFINISHED", "HERE", "OF"), *begun)
     for gpu in gpus:
         click.echo(f"GPU: {gpu.name}, {size(gpu.total_bytes)}, {size(gpu.free_bytes)} free")
 
@@ -49,14 +59,18 @@ def list_() -> None:
 def search(words: tuple[str, ...], files: bool) -> None:
     """Find GGUF repositories on Hugging Face, most downloaded first."""
     from forge.core.loop import run_loop
-    from forge.runtime.pull import search_hub
+    from forge.runtime.pull import search_hub, size
 
     rows = []
     for each in run_loop(search_hub(" ".join(words))):
-        rows.append((each.reference, f"{each.downloads:,}", "gated" if each.gated else ""))
-        rows += [(f"  {each.reference}/{file}", "", "") for file in each.files if files]
+        sizes = {file: size(count) for file, count in each.sizes.items()}
+        facts = each.kind or "", sizes.get(each.default_file or "", ""), f"{each.downloads:,}"
+        rows.append((each.reference, *facts, "gated" if each.gated else ""))
+        rows += [
+            (f"  {each.reference}/{file}", "", sizes.get(file, ""), "", "") for file in each.files if files
+        ]
     if rows:
-        _table(("MODEL", "DOWNLOADS", ""), *rows)
+        _table(("MODEL", "KIND", "SIZE", "DOWNLOADS", ""), *rows)
     else:
         click.echo("No GGUF repository matches.")
 
@@ -76,11 +90,15 @@ def pull(model: str) -> None:
 @models.command()
 @click.argument("model")
 def rm(model: str) -> None:
-    """Delete a model, given its FILE, NAME or hf: reference."""
+    """Delete a model, given its FILE, NAME or hf: reference, or an unfinished download."""
     from forge.runtime.library import ModelFolder
     from forge.runtime.pull import size
 
     library = ModelFolder()
+    if left := library.unfinished.get(model):
+        library.discard(left)
+        click.echo(f"Removed the unfinished download of {model} ({size(left.done_bytes)})")
+        return
     found = library.find(model)
     library.remove(found)
     click.echo(f"Removed {found.id} ({size(found.size_bytes)})")

@@ -1,7 +1,11 @@
 """Runs in a child process: downloads a reference from Hugging Face, converting it if it has no GGUF."""
 
+import os
 import shutil
 import sys
+import time
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -10,10 +14,19 @@ from huggingface_hub import model_info
 
 from forge.runtime.convert import SETTINGS_FILES, Conversion
 from forge.runtime.faults import unusable
-from forge.runtime.hub import reporting_failure, say
-from forge.runtime.library import Manifest, find_model, manifest_path, read_manifest, repo_folder
-from forge.runtime.reference import HubReference, choose_model, choose_projector, hub_reference, parts_of
-from forge.runtime.transfer import fetch_file
+from forge.runtime.hub import reporting_failure, say, send
+from forge.runtime.library import Manifest, ModelFolder, find_model, manifest_path, read_manifest, repo_folder
+from forge.runtime.pull import Report
+from forge.runtime.reference import (
+    HubReference,
+    choose_model,
+    choose_projector,
+    files_to_fetch,
+    hub_reference,
+    note_name,
+)
+from forge.runtime.transfer import RemoteFile, fetch_file, locate
+from forge.runtime.unfinished import LOCK_FILE, PLAN_SUFFIX, DownloadPlan
 
 _LISTING_SECONDS = 30
 
@@ -34,11 +47,8 @@ class _Download:
         model = choose_model(self._reference, self._listing)
         if model is None:
             return Manifest(self._revision, self._listing, self._convert(), None)
-        projector = choose_projector(self._listing)
-        for file in filter(None, [*parts_of(model), projector]):
-            say(f"Downloading {self._reference.repo}/{file}")
-            self._fetch(file, self._folder)
-        return Manifest(self._revision, self._listing, model, projector)
+        self._fetch_all(files_to_fetch(model, self._listing), self._folder)
+        return Manifest(self._revision, self._listing, model, choose_projector(self._listing))
 
     def _convert(self) -> str:
         repo = self._reference.repo
@@ -47,22 +57,49 @@ class _Download:
         say(f"Downloading {repo}")
         source = self._folder / "source" / self._revision
         # The small files come first, so that a model is refused before its weights are fetched.
-        for file in SETTINGS_FILES:
-            if file in self._listing:
-                self._fetch(file, source)
+        settings = [file for file in SETTINGS_FILES if file in self._listing]
+        for file in settings:
+            fetch_file(self._locate(file), source, lambda _: None)
         conversion = Conversion(source, repo)
-        for file in conversion.weight_files:
-            self._fetch(file, source)
+        self._fetch_all([*settings, *conversion.weight_files], source, fetched=len(settings))
         target = self._folder / f"{self._folder.name}-F16.gguf"
-        say(f"Converting it to {target}")
+        say(f"Converting it to {target.name}")
         conversion.write(target)
         shutil.rmtree(source.parent, ignore_errors=True)
         return target.name
 
-    def _fetch(self, file: str, folder: Path) -> None:
+    def _fetch_all(self, files: Sequence[str], folder: Path, fetched: int = 0) -> None:
+        """Progress is that of all the files together. The first `fetched` of them are here already."""
+        remotes = list(map(self._locate, files))
+        sizes = {(folder / each.name).relative_to(self._folder).as_posix(): each.size for each in remotes}
+        _plan_path(self._reference).write_bytes(msgspec.json.encode(DownloadPlan(sizes)))
+
+        def report(file: str, before: int, count: int) -> None:
+            send(Report("bytes", file, before + count, sum(sizes.values())))
+
+        for place, remote in enumerate(remotes[fetched:], fetched):
+            say(f"Downloading {remote.repo}/{remote.name}")
+            on_bytes = partial(report, remote.name, sum(each.size for each in remotes[:place]))
+            fetch_file(remote, folder, on_bytes)
+            on_bytes(remote.size)
+
+    def _locate(self, file: str) -> RemoteFile:
         if file not in self._listing:
             raise unusable(f"{self._reference.repo} lacks {file}")
-        fetch_file(self._reference.repo, self._revision, file, folder)
+        return locate(self._reference.repo, self._revision, file)
+
+
+def _plan_path(reference: HubReference) -> Path:
+    return repo_folder(reference) / note_name(reference, PLAN_SUFFIX)
+
+
+def _write_receipt(reference: HubReference, manifest: Manifest, *, is_first: bool = False) -> None:
+    """A file's oldest receipt names it, so one that `is_first` keeps the name that the file had."""
+    receipt = repo_folder(reference) / "receipt.partial"
+    receipt.write_bytes(msgspec.json.encode(manifest))
+    if is_first:
+        os.utime(receipt, (time.time() - 60,) * 2)  # Some file systems have a coarse clock.
+    receipt.replace(manifest_path(reference))
 
 
 def _download_once(model: str) -> None:
@@ -70,17 +107,21 @@ def _download_once(model: str) -> None:
     assert reference
     folder = repo_folder(reference)
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock")
+    lock = FileLock(folder / LOCK_FILE)
     try:
         lock.acquire(blocking=False)
     except Timeout:
         say(f"Waiting for another process that is downloading {reference.repo}")
     with lock:
         if find_model(model) is None:
+            # Such as the files of a folder that another program filled.
+            by_hand = {each.id for each in ModelFolder().models if each.reference is None}
+            is_resumed = _plan_path(reference).exists()
             manifest = _Download(reference).run()
-            partial = folder / "receipt.partial"
-            partial.write_bytes(msgspec.json.encode(manifest))
-            partial.replace(manifest_path(reference))
+            if f"{reference.repo}/{manifest.model}" in by_hand and not is_resumed:
+                _write_receipt(HubReference(reference.repo, manifest.model), manifest, is_first=True)
+            _write_receipt(reference, manifest)
+        _plan_path(reference).unlink(missing_ok=True)
 
 
 if __name__ == "__main__":

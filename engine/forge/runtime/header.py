@@ -2,13 +2,16 @@
 
 import os
 import struct
+from functools import lru_cache
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 from forge.core.chat import Purpose
+from forge.core.errors import CallError
 from forge.runtime.faults import unusable
 from forge.runtime.segments import HEADER_KEY
 
+Kind = Literal["chat", "embed", "rerank"]
 _STRING, _ARRAY = 8, 9
 _NUMBER_FORMATS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _LONGEST_KEY = 65535
@@ -26,6 +29,24 @@ def layer_count(path: Path) -> int | None:
 def purpose_of(path: Path) -> Purpose | None:
     """None for a model that writes. One that embeds or reranks says how it pools its tokens."""
     return _PURPOSE_OF_POOLING.get(_model_number(path, b"pooling_type") or 0)
+
+
+def kind_of(path: Path) -> Kind | None:
+    """None for a file that is missing, or is no sound GGUF."""
+    try:
+        status = path.stat()
+        return _kind_of(path, status.st_size, status.st_mtime_ns)
+    except OSError:
+        return None
+
+
+@lru_cache(maxsize=1024)
+def _kind_of(path: Path, *_version: int) -> Kind | None:
+    """Kept, since finding no pooling means reading past the whole vocabulary."""
+    try:
+        return purpose_of(path) or "chat"
+    except CallError:
+        return None
 
 
 def has_document_tokens(path: Path) -> bool:

@@ -5,15 +5,16 @@ import os
 import sys
 from contextlib import suppress
 from pathlib import Path
-from urllib.parse import quote, unquote
 
 import msgspec
 from msgspec import Struct
 
 from forge.core.errors import Problem, SetupError, UsageError, suggest
 from forge.core.settings import RuntimeSpec
-from forge.runtime.reference import HubReference, hub_reference, parts_of, whole_models
+from forge.runtime.header import Kind, kind_of
+from forge.runtime.reference import HubReference, hub_reference, named_by, note_name, parts_of, whole_models
 from forge.runtime.saved import load_preferences
+from forge.runtime.unfinished import Unfinished, find_unfinished, no_download_into
 
 _SAMPLES = 256
 _SAMPLE_BYTES = 4096
@@ -65,7 +66,7 @@ def repo_folder(reference: HubReference) -> Path:
 
 
 def manifest_path(reference: HubReference) -> Path:
-    return repo_folder(reference) / f"{quote(reference.file or 'default', safe='')}{_MANIFEST_SUFFIX}"
+    return repo_folder(reference) / note_name(reference, _MANIFEST_SUFFIX)
 
 
 def read_manifest(reference: HubReference) -> Manifest | None:
@@ -97,6 +98,8 @@ class LibraryModel(Struct, frozen=True):
     size_bytes: int
     reference: str | None
     """`hf:…`, if forge downloaded it."""
+    kind: Kind | None
+    """None if its header cannot be read."""
 
 
 class ModelFolder:
@@ -109,13 +112,23 @@ class ModelFolder:
         self.folder = models_folder()
         paths = (Path(parent, name) for parent, _, names in os.walk(self.folder) for name in names)
         self._sizes: dict[Path, int] = {}
+        self._times: dict[Path, int] = {}
         for path in paths:
             with suppress(OSError):  # A download may have just renamed it.
                 if path.is_file() and not path.is_symlink():
-                    self._sizes[path] = path.stat().st_size
+                    status = path.stat()
+                    self._sizes[path], self._times[path] = status.st_size, status.st_mtime_ns
         self._downloads = self._read_manifests()
-        firsts = map(Path, whole_models(map(str, self._sizes)))
-        self.models = [self._describe(path) for path in firsts if path in self._sizes]
+        begun = find_unfinished(self.folder, self._sizes)
+        self.unfinished = {each.reference: each for each in begun if each.reference not in self._downloads}
+        arriving = {file for each in self.unfinished.values() for file in each.files}
+        firsts = [path for path in map(Path, whole_models(map(str, self._sizes))) if path in self._sizes]
+        self.models = [
+            self._describe(path) for path in firsts if path not in arriving or find_model(str(path))
+        ]
+
+    def has(self, reference: str) -> bool:
+        return reference in self._downloads
 
     def find(self, wanted: str) -> LibraryModel:
         """By id, by reference, or by a name that only one model has."""
@@ -141,6 +154,17 @@ class ModelFolder:
         for name, download in self._downloads.items():
             if download.path == path and (reference := hub_reference(name)):
                 files |= {*download.files, manifest_path(reference)} - others
+        self._delete(files)
+
+    def discard(self, download: Unfinished) -> None:
+        """What has arrived of it, but for files that a model or another download has too."""
+        kept = {file for each in self._downloads.values() for file in each.files}
+        kept.update(file for each in self.models for file in LocalModel(self.folder / each.id).files)
+        kept.update(file for each in self.unfinished.values() if each is not download for file in each.files)
+        with no_download_into(self.folder, download.reference):
+            self._delete({*download.files, *filter(None, [download.plan])} - kept)
+
+    def _delete(self, files: set[Path]) -> None:
         try:
             for file in files & self._sizes.keys():
                 file.unlink(missing_ok=True)
@@ -148,11 +172,11 @@ class ModelFolder:
             raise SetupError(f"cannot remove {error.filename}: {error.strerror}") from None
 
     def _read_manifests(self) -> dict[str, LocalModel]:
+        """Oldest first. A file's first reference names it, so that a later download renames nothing."""
         downloads = {}
-        for path in sorted(path for path in self._sizes if path.name.endswith(_MANIFEST_SUFFIX)):
-            repo = path.parent.relative_to(self.folder).as_posix()
-            file = unquote(path.name.removesuffix(_MANIFEST_SUFFIX))
-            reference = f"hf:{repo}" if file == "default" else f"hf:{repo}/{file}"
+        manifests = (path for path in self._sizes if path.name.endswith(_MANIFEST_SUFFIX))
+        for path in sorted(manifests, key=lambda path: (self._times[path], len(path.name), path)):
+            reference = named_by(path.relative_to(self.folder), _MANIFEST_SUFFIX)
             with suppress(UsageError):
                 if found := find_model(reference):
                     downloads[reference] = found
@@ -160,10 +184,11 @@ class ModelFolder:
 
     def _describe(self, path: Path) -> LibraryModel:
         references = (name for name, download in self._downloads.items() if download.path == path)
-        reference = min(references, key=len, default=None)
+        reference = next(references, None)
         return LibraryModel(
             path.relative_to(self.folder).as_posix(),
             RuntimeSpec(reference or str(path)).model_name,
             sum(self._sizes.get(Path(part), 0) for part in parts_of(str(path))),
             reference,
+            kind_of(path),
         )

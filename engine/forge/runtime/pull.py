@@ -10,12 +10,14 @@ from typing import Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from forge.core import limits
 from forge.core.errors import CallError, Problem, UsageError, missing_extra
 from forge.runtime.child import Child, python_command
 from forge.runtime.faults import unavailable, unusable
-from forge.runtime.library import LocalModel, find_model
+from forge.runtime.header import Kind
+from forge.runtime.library import LocalModel, ModelFolder, find_model
 from forge.runtime.reference import REFERENCE_HINT, hub_reference
 
 log = logging.getLogger("forge")
@@ -31,6 +33,12 @@ class HubModel(Struct, frozen=True):
     likes: int
     gated: bool
     files: list[str]
+    default_file: str | None
+    """The one that `reference` alone stands for."""
+    sizes: dict[str, int]
+    """The bytes that each of `files` takes to download, with its parts and projector, if that is known."""
+    kind: Kind | None
+    """By the repository's own tag."""
 
 
 class Report(Struct, frozen=True):
@@ -38,7 +46,7 @@ class Report(Struct, frozen=True):
 
     kind: Literal["progress", "bytes", "found", "unusable", "unavailable"]
     text: str = ""
-    """For `bytes`, the file."""
+    """For `bytes`, the file that is arriving. The counts are of the whole download."""
     done: int = 0
     total: int | None = None
     found: list[HubModel] = []
@@ -131,9 +139,11 @@ class Download(Struct):
     file: str | None = None
     done_bytes: int = 0
     total_bytes: int | None = None
-    """Both counts are of `file`."""
+    """Both counts are of all its files."""
     message: str = ""
     """What it is doing, or why it failed."""
+    model_id: str | None = None
+    """Its `id` in the library, once it is done."""
 
 
 class Downloads:
@@ -151,7 +161,8 @@ class Downloads:
             raise UsageError(Problem(f"{limits.DOWNLOADS} downloads are under way", hint=hint))
         for name in [name for name in self.shown if name not in self._tasks][:-_MOST_REMEMBERED]:
             del self.shown[name]
-        self.shown[model] = Download(model)
+        before = self.shown.get(model) or Download(model)
+        self.shown[model] = Download(model, done_bytes=before.done_bytes, total_bytes=before.total_bytes)
         self._tasks[model] = asyncio.create_task(_run(self.shown[model]))
 
     async def cancel(self, model: str) -> None:
@@ -164,8 +175,39 @@ class Downloads:
             task.cancel()
             await asyncio.wait([task])
 
+    async def listing(self) -> tuple[ModelFolder, list[Download]]:
+        """The folder, and these downloads as it bears them out, with those that another process left."""
+        # Copied first, so that a download shown as done is always among the models.
+        ours = {name: replace(each) for name, each in self.shown.items()}
+        library = await asyncio.to_thread(ModelFolder)
+        listed = []
+        for name in dict.fromkeys([*ours, *library.unfinished]):
+            download = ours.get(name) or Download(name, "cancelled")
+            if download.state == "running":
+                pass
+            elif library.has(name):
+                download = Download(name, "done", model_id=library.find(name).id)
+            elif left := library.unfinished.get(name):
+                download.done_bytes, download.total_bytes = left.done_bytes, left.total_bytes
+                download.state = "error" if download.state == "error" else "cancelled"
+            elif download.state == "done":
+                continue  # Its model was removed.
+            listed.append(download)
+        return library, listed
+
+    async def discard(self, model: str) -> None:
+        """Ends it, deletes what has arrived, and forgets it. A finished model stays."""
+        if model in self.shown:
+            await self.cancel(model)
+        library = await asyncio.to_thread(ModelFolder)
+        if left := library.unfinished.get(model):
+            await asyncio.to_thread(library.discard, left)
+        elif model not in self.shown:
+            raise UsageError(f"there is no download of {model[:200]!r}")
+        self.shown.pop(model, None)
+
     async def aclose(self) -> None:
-        await asyncio.gather(*map(self.cancel, self._tasks))
+        await asyncio.gather(*map(self.cancel, list(self.shown)))
 
 
 async def _run(download: Download) -> None:

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
+from urllib.parse import quote, unquote
 
 from msgspec import Struct
 
@@ -33,6 +34,17 @@ def hub_reference(model: str) -> HubReference | None:
     if match := _REFERENCE.fullmatch(model):
         return HubReference(match[1], match[2])
     raise UsageError(Problem(f"'{model}' is not a Hugging Face reference", hint=REFERENCE_HINT))
+
+
+def note_name(reference: HubReference, suffix: str) -> str:
+    """The name of a file about the reference, in its repository's folder."""
+    return quote(reference.file or "default", safe="") + suffix
+
+
+def named_by(note: Path, suffix: str) -> str:
+    """The reference that such a file is about, given its path inside the models folder."""
+    repo, file = note.parent.as_posix(), unquote(note.name.removesuffix(suffix))
+    return f"hf:{repo}" if file == "default" else f"hf:{repo}/{file}"
 
 
 def parts_of(file: str) -> list[str]:
@@ -66,6 +78,10 @@ def choose_projector(listing: Sequence[str]) -> str | None:
     """The file that lets a vision model read images."""
     projectors = [file for file in listing if file.endswith(".gguf") and _mentions(file, "mmproj")]
     return _best(projectors, _PROJECTOR_TYPES)
+
+
+def files_to_fetch(model: str, listing: Sequence[str]) -> list[str]:
+    return list(filter(None, [*parts_of(model), choose_projector(listing)]))
 
 
 def _mentions(file: str, *words: str) -> bool:

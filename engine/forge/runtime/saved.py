@@ -25,8 +25,10 @@ class RuntimeSettings(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class SavedRuntime(Struct, frozen=True, forbid_unknown_fields=True):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     settings: RuntimeSettings = RuntimeSettings()
+    other_model: str | None = None
+    """The `model` of the mode that is not in use."""
     replaces: RuntimeSpec | None = None
     """The file's `runtime:` when these were saved. Once that is edited, they no longer apply."""
 
@@ -51,7 +53,7 @@ def load[T: (SavedRuntime, Preferences)](path: Path, kind: type[T]) -> T:
     except FileNotFoundError, NotADirectoryError:
         return kind()
     except (OSError, ValueError, msgspec.DecodeError) as error:
-        hint = "Mend or delete the file. This forge reads version 1."
+        hint = f"Mend or delete the file. This forge reads version {kind().version} or earlier."
         raise UsageError(Problem(f"cannot read the saved settings: {error}", str(path), hint=hint)) from None
 
 

@@ -7,6 +7,7 @@ import re
 import secrets
 import time
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
@@ -17,7 +18,7 @@ from forge.core.errors import CallError
 from forge.core.settings import RuntimeSpec
 from forge.runtime.child import POLL_SECONDS, Child
 from forge.runtime.faults import unavailable, unusable
-from forge.runtime.header import has_document_tokens
+from forge.runtime.header import Kind, has_document_tokens, kind_of
 from forge.runtime.launch import HOST, plan_launch, server_environment
 from forge.runtime.library import LocalModel, find_model
 from forge.runtime.pull import ensure_model
@@ -26,7 +27,6 @@ from forge.runtime.segments import with_documents_respelt
 Status = Literal["stopped", "starting", "loading", "ready", "degraded", "stopping", "error"]
 log = logging.getLogger("forge")
 LOAD_SECONDS = 600
-"""How long a failed start is the answer to every call, before one of them tries again."""
 _BAD_MODEL = re.compile(r"(error loading model|failed to load multimodal model|gguf_init\w*: ).*")
 _NO_MEMORY = re.compile(r"(failed|unable) to allocate|out of memory|cannot allocate", re.IGNORECASE)
 
@@ -41,6 +41,7 @@ class _Running(Struct, frozen=True):
     child: Child
     address: Address
     weights: str
+    kind: Kind
 
 
 class EmbeddedServer:
@@ -54,7 +55,11 @@ class EmbeddedServer:
         self._respells: bool | None = None
         self._phase: Status = "stopped"
         self.last_error: str | None = None
+        """Why it is not serving. A start or a stop clears it."""
+        self.last_crash: str | None = None
         self.crashes = 0
+        self.ready_at = 0.0
+        """When its latest start ended, by `time.monotonic`."""
         self.refusal: str | None = None
         """If set, why it may not be started. A server that runs goes on serving."""
         self.before_launch: Callable[[], Awaitable[None]] | None = None
@@ -76,6 +81,17 @@ class EmbeddedServer:
             return model.fingerprint() if model else None
         except OSError:
             return None
+
+    def kind(self) -> Kind | None:
+        """None until its file is here and sound."""
+        if self._running and self._running.child.running:
+            return self._running.kind
+        model = self._files or find_model(self._spec.model)
+        return kind_of(model.path) if model else None
+
+    def check_can_chat(self) -> None:
+        if (kind := self.kind()) in ("embed", "rerank"):
+            raise unusable(f"{self._spec.model_name} is a model that {kind}s, so it cannot chat")
 
     def as_its_model_needs(self, request: Request) -> Request:
         """For a request to rerank, once the server has started."""
@@ -105,6 +121,8 @@ class EmbeddedServer:
         is_due = not self.is_running and (at_once or time.monotonic() >= self._retry_at)
         if self._starting is None or (self._starting.done() and is_due):
             self._phase = "degraded" if self.status == "degraded" and not at_once else "starting"
+            if self._phase == "starting":
+                self.last_error = None
             self._starting = asyncio.create_task(self._try_start())
         return self._starting
 
@@ -114,7 +132,7 @@ class EmbeddedServer:
         if self._starting and self._starting.cancel():
             await asyncio.wait([self._starting])
         running, self._running = self._running, None
-        self._retry_at = 0.0
+        self._retry_at, self.last_error = 0.0, None
         if running:
             await running.child.stop()
         if self._phase == "stopping":
@@ -132,7 +150,7 @@ class EmbeddedServer:
         except OSError as error:
             failure = unavailable(f"could not start the embedded server: {error}")
         else:
-            self._phase = "ready"
+            self._phase, self.last_error, self.ready_at = "ready", None, time.monotonic()
             return self._running.address
         self.last_error = failure.message
         self._phase = "degraded" if is_restart and failure.unreachable else "error"
@@ -145,6 +163,7 @@ class EmbeddedServer:
             await dead.child.stop()
             self.crashes += 1
             self.last_error = f"llama.cpp ended with status {dead.child.status}:\n{dead.child.log_tail}"
+            self.last_crash = self.last_error
             log.warning("The embedded server ended with status %s; starting it again", dead.child.status)
             log.debug("Its log ended:\n%s", dead.child.log_tail)
 
@@ -156,14 +175,14 @@ class EmbeddedServer:
         child = Child(launch.command(), server_environment(address.api_key))
         self._phase = "loading"
         try:
-            await _until_ready(child, address)
+            await _until_ready(child, address, model.path)
         except BaseException:
             await child.stop()
             raise
-        return _Running(child, address, weights)
+        return _Running(child, address, weights, launch.purpose or "chat")
 
 
-async def _until_ready(child: Child, address: Address) -> None:
+async def _until_ready(child: Child, address: Address, file: Path) -> None:
     import aiohttp
 
     deadline = time.monotonic() + LOAD_SECONDS
@@ -176,13 +195,16 @@ async def _until_ready(child: Child, address: Address) -> None:
                     if response.status == 200:
                         return
             if time.monotonic() > deadline:
-                raise unavailable(f"llama.cpp was not ready in {LOAD_SECONDS} s:\n{child.log_tail}")
+                raise unavailable(
+                    f"llama.cpp had not loaded {file.name} in {LOAD_SECONDS} s:\n{child.log_tail}"
+                )
             await asyncio.sleep(POLL_SECONDS)
     await child.stop()
-    raise _load_failure(child)
+    raise _load_failure(child, file)
 
 
-def _load_failure(child: Child) -> CallError:
+def _load_failure(child: Child, file: Path) -> CallError:
     if (cause := _BAD_MODEL.search(child.log)) and not _NO_MEMORY.search(child.log):
-        return unusable(f"llama.cpp refused the file: {cause[0]}")
-    return unavailable(f"llama.cpp ended with status {child.status} before it was ready:\n{child.log_tail}")
+        return unusable(f"llama.cpp refused the file {file}: {cause[0]}")
+    ending = f"llama.cpp ended with status {child.status} before it was ready with {file.name}"
+    return unavailable(f"{ending}:\n{child.log_tail}")

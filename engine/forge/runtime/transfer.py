@@ -7,28 +7,47 @@ import glob
 import hashlib
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
 from huggingface_hub.file_download import http_get
 from huggingface_hub.utils._headers import build_hf_headers
+from msgspec import Struct
 
 from forge.runtime.faults import unavailable, unusable
-from forge.runtime.hub import say, send
-from forge.runtime.pull import Report
+from forge.runtime.hub import say
+
+_LONGEST_TIMEOUT = 86_400
+"""A user may set a huge one to mean none, and the HTTP library overflows on that."""
 
 
-def fetch_file(repo: str, revision: str, file: str, folder: Path) -> None:
-    """The caller keeps other writers away."""
+class RemoteFile(Struct, frozen=True):
+    repo: str
+    name: str
+    url: str
+    size: int
+    etag: str
+
+
+def locate(repo: str, revision: str, file: str) -> RemoteFile:
     name = PureWindowsPath(file)  # It takes both kinds of slash as separators.
     if name.anchor or ".." in name.parts:
         raise unusable(f"{repo} lists a file outside itself: {file}")
-    url, target = hf_hub_url(repo, file, revision=revision), folder / file
-    metadata = get_hf_file_metadata(url, retry_on_errors=True)
+    url = hf_hub_url(repo, file, revision=revision)
+    timeout = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_TIMEOUT)
+    metadata = get_hf_file_metadata(url, timeout=timeout, retry_on_errors=True)
     size, etag = metadata.size, metadata.etag
     if size is None or not etag:
         raise unavailable(f"Hugging Face gave no size or ETag for {repo}/{file}")
+    return RemoteFile(repo, file, url, size, etag)
+
+
+def fetch_file(remote: RemoteFile, folder: Path, on_bytes: Callable[[int], None]) -> None:
+    """`on_bytes` hears how much of the file is here. The caller keeps other writers away."""
+    file, size, etag = remote.name, remote.size, remote.etag
+    target = folder / file
     if target.is_file() and _is_sound(target, size, etag):
         return
     partial = _partial_of(target, etag)
@@ -37,21 +56,21 @@ def fetch_file(repo: str, revision: str, file: str, folder: Path) -> None:
             stream.seek(stream.truncate(0))
         if have := stream.tell():
             say(f"Resuming {file} at {100 * have // size}%")
-        send(Report("bytes", file, have, size))
+        on_bytes(have)
         http_get(
-            url,
+            remote.url,
             stream,
             resume_size=have,
             headers=build_hf_headers() | {"Accept-Encoding": "identity"},
             # Told of a larger size, the library refuses to begin.
             expected_size=size if have or size <= constants.MAX_HTTP_DOWNLOAD_SIZE else None,
-            tqdm_class=_reporter(file, size),
+            tqdm_class=_reporter(on_bytes),
         )
         stream.flush()
         os.fsync(stream.fileno())
     if not _is_sound(partial, size, etag):
         partial.unlink()
-        raise unavailable(f"{repo}/{file} did not match its size or checksum, and was discarded")
+        raise unavailable(f"{remote.repo}/{file} did not match its size or checksum, and was discarded")
     partial.replace(target)
 
 
@@ -74,7 +93,7 @@ def _is_sound(path: Path, size: int, etag: str) -> bool:
         return hashlib.file_digest(stream, "sha256").hexdigest() == etag
 
 
-def _reporter(file: str, size: int) -> Any:
+def _reporter(on_bytes: Callable[[int], None]) -> Any:
     class Reporter:
         """As much of a tqdm bar as `http_get` uses."""
 
@@ -89,6 +108,6 @@ def _reporter(file: str, size: int) -> Any:
 
         def update(self, count: int) -> None:
             self._done += count
-            send(Report("bytes", file, self._done, size))
+            on_bytes(self._done)
 
     return Reporter

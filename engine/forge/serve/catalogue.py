@@ -8,10 +8,11 @@ from msgspec import Struct
 from forge.call.scope import CallScope
 from forge.call.service import ModelService
 from forge.core import limits
-from forge.core.errors import CallError, ErrorCode, UsageError
+from forge.core.errors import CallError, ErrorCode, SetupError, UsageError
 from forge.core.servers import ServerInfo
 from forge.core.settings import Endpoint, Route, Settings
 from forge.pipeline.config import Config
+from forge.runtime.header import Kind
 
 _WAIT_SECONDS = 3
 
@@ -43,9 +44,31 @@ async def listing_of(endpoint: Endpoint, service: ModelService) -> ServerInfo | 
         return None
     try:
         async with asyncio.timeout(_WAIT_SECONDS):
-            return (await servers.reach(endpoint))[1]
-    except CallError, TimeoutError:
+            return await service.probe(endpoint, anew=False)
+    except CallError, SetupError, TimeoutError:
         return None
+
+
+def model_kind(
+    endpoint: Endpoint, name: str, server: ServerInfo | None, service: ModelService
+) -> Kind | None:
+    """None if neither its file nor its server says."""
+    if endpoint.runtime is not None:
+        return service.servers.embedded(endpoint.runtime).kind()
+    info = server.find(name) if server else None
+    able = (info and info.capabilities) or frozenset()
+    return "chat" if "completion" in able else "embed" if "embedding" in able else None
+
+
+async def _unable_to_chat(service: ModelService) -> set[str]:
+    endpoints = service.settings.endpoints
+    servers = await asyncio.gather(*(listing_of(each, service) for each in endpoints))
+    return {
+        name
+        for endpoint, server in zip(endpoints, servers, strict=True)
+        for name in endpoint.models or [each.id for each in (server and server.models) or ()]
+        if model_kind(endpoint, name, server, service) in ("embed", "rerank")
+    }
 
 
 def by_priority(settings: Settings) -> list[Endpoint]:
@@ -60,10 +83,14 @@ class Choices(Struct):
 
 
 async def choices(config: Config, scope: CallScope) -> Choices:
-    defaults, first = config.section("defaults"), None
+    """What a chat may pick."""
+    defaults, chain = config.section("defaults"), []
+    offered, unable = await asyncio.gather(offered_models(scope.service), _unable_to_chat(scope.service))
     with suppress(CallError, UsageError):  # The endpoints may have no one default.
-        first = scope.resolve(Route(defaults.get("model"))).first_model
-    models = dict.fromkeys(filter(None, (first, *await offered_models(scope.service))))
+        route = scope.resolve(Route(defaults.get("model")))
+        chain = [route.first_model, *(backend.model for pool in route.pools for backend in pool)]
+    first = next((name for name in chain if name not in unable), None)
+    models = dict.fromkeys(name for name in (first, *offered) if name and name not in unable)
     return Choices(list(models), list(config.presets), first or None, defaults.get("preset"))
 
 

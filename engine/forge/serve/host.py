@@ -21,6 +21,7 @@ from forge.pipeline.endpoints import registry_file
 from forge.pipeline.environment import Environment
 from forge.runs.tasks import Tasks
 from forge.serve.catalogue import Admission
+from forge.serve.health import HealthMonitor
 from forge.serve.managed import ManagedModel
 
 KEY_VARIABLE = "FORGE_API_KEY"
@@ -43,6 +44,7 @@ class Host:
         self.calls = _callers_scope(self.config)
         self.service = self.calls.service
         self.admission = Admission(self.service)
+        self.health = HealthMonitor(self.service)
         self._may_be_empty = not self.config.settings.endpoints  # An edit that loses them all is a bad one.
         self.runtime = ManagedModel(self)
         self.tasks = Tasks(self.config)

@@ -1,7 +1,8 @@
 """The managed model as an endpoint: the file's first `runtime:`, or one more, under the saved settings."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from contextlib import suppress
+from typing import TYPE_CHECKING, Literal
 
 from msgspec.structs import replace
 
@@ -10,9 +11,10 @@ from forge.core.errors import CallError, Problem, UsageError
 from forge.core.settings import Endpoint, RuntimeSpec, Settings
 from forge.pipeline.endpoints import endpoint_from
 from forge.runtime import check_runtime
+from forge.runtime.header import Kind, kind_of, purpose_of
 from forge.runtime.library import ModelFolder, find_model
 from forge.runtime.manager import Manager
-from forge.runtime.saved import RuntimeSettings, SavedRuntime, load, save
+from forge.runtime.saved import Mode, RuntimeSettings, SavedRuntime, load, save
 from forge.runtime.server import Status
 
 if TYPE_CHECKING:
@@ -45,7 +47,15 @@ class ManagedModel:
 
     @property
     def settings(self) -> RuntimeSettings:
-        return self._saved.settings if self._saved.replaces == self._file_spec else RuntimeSettings()
+        return self._current.settings
+
+    def model_of(self, mode: Mode) -> str | None:
+        """Each mode keeps its own."""
+        return self.settings.model if mode == self.settings.mode else self._current.other_model
+
+    @property
+    def _current(self) -> SavedRuntime:
+        return self._saved if self._saved.replaces == self._file_spec else SavedRuntime()
 
     @property
     def _file_spec(self) -> RuntimeSpec | None:
@@ -55,12 +65,25 @@ class ManagedModel:
         """Settings that are refused change nothing."""
         _check_address(settings.address)
         endpoint = self._endpoint_for(settings)
-        saved = SavedRuntime(settings=settings, replaces=self._file_spec)
-        save(self._path, saved)
-        self._saved = saved
+        if endpoint and endpoint.runtime and endpoint.runtime not in self._in_use:
+            _check_header(endpoint.runtime)
+        self._save(settings, self.model_of("local" if settings.mode == "remote" else "remote"))
         self._publish(endpoint)
 
+    def _save(self, settings: RuntimeSettings, other_model: str | None) -> None:
+        saved = SavedRuntime(settings=settings, other_model=other_model, replaces=self._file_spec)
+        save(self._path, saved)
+        self._saved = saved
+
+    def _review(self) -> None:
+        """A missing model may be back, and one that has just arrived may prove to be no chat model."""
+        with suppress(UsageError):
+            spec = self.endpoint.runtime if self.endpoint and self.endpoint.model else None
+            if self._fault or (spec and not self._declared and _kind(spec) in ("embed", "rerank")):
+                self._publish(self._endpoint_for(self.settings))
+
     def require_local(self) -> Manager:
+        self._review()
         if self.settings.mode == "remote":
             raise UsageError("forge does not start or stop a remote server")
         if self.manager.server is None:
@@ -79,23 +102,25 @@ class ManagedModel:
         library.remove(model)
         if self.endpoint and self.endpoint.runtime in users and self.settings.model:
             self.change(replace(self.settings, model=None))
+        elif self.settings.mode == "remote" and self.model_of("local") in (model.id, model.reference):
+            self._save(self.settings, None)
 
-    async def condition(self) -> tuple[Status, str | None]:
-        """The status and the last error."""
+    async def condition(self) -> tuple[Status | Literal["checking"], str | None]:
+        """The status, and what is wrong now. It does not wait for a slow server."""
+        self._review()
         if self._fault:
             return "error", self._fault
         if self.endpoint is None or self.endpoint.runtime:
             return self.manager.status, self.manager.server.last_error if self.manager.server else None
-        servers = self._host.service.servers
-        servers.forget(self.endpoint)
-        try:
-            _, server = await servers.reach(self.endpoint)
-        except CallError as error:
-            return "degraded" if self._remote_answered else "error", error.message
-        if server.models is None:
+        now = await self._host.health.condition(self.endpoint)
+        if now.fault and now.health != "busy":
+            return "degraded" if self._remote_answered and now.server is None else "error", now.fault
+        if fault := next((each.fault for each in now.models.values() if each.fault), None):
+            return "degraded", str(fault)
+        if now.health == "checking":
+            return "checking", None
+        if now.health == "unproven":
             return "degraded", "the remote server answers, but gives no list of models"
-        if server.listing_is_complete and server.find(self.settings.model or "") is None:
-            return "error", f"the remote server does not list '{self.settings.model}'"
         self._remote_answered = True
         return "ready", None
 
@@ -121,12 +146,14 @@ class ManagedModel:
             if not is_declared and name in (other.model, *(other.models or ())):
                 raise UsageError(f"the endpoint '{other.id}' already serves a model named '{name}'")
         # An added model answers only by name where the file has a default, and never as its fallback.
-        is_default = self._declared is not None or not any(other.model for other in others)
+        can_chat = endpoint.runtime is None or _kind(endpoint.runtime) in ("chat", None)
+        is_default = self._declared is not None or (can_chat and not any(other.model for other in others))
         return replace(endpoint, model=name if is_default else None, models=(name,))
 
     def _publish(self, endpoint: Endpoint | None) -> None:
         self._remote_answered &= endpoint == self.endpoint
         self.endpoint, self._fault = endpoint, None
+        self._host.health.must_list = endpoint
         listed = [*self._file.endpoints, *([] if self._declared else [None])]
         placed = (endpoint if each is self._declared else each for each in listed)
         settings = replace(self._file, endpoints=tuple(filter(None, placed)))
@@ -162,6 +189,21 @@ def _spec_for(settings: RuntimeSettings, declared: RuntimeSpec | None) -> Runtim
         return None
     layers = spec.gpu_layers if settings.gpu_layers is None else settings.gpu_layers
     return replace(spec, ctx_size=settings.ctx_size or spec.ctx_size, gpu_layers=layers)
+
+
+def _kind(spec: RuntimeSpec) -> Kind | None:
+    return kind_of(model.path) if (model := find_model(spec.model)) else None
+
+
+def _check_header(spec: RuntimeSpec) -> None:
+    """So that a file that is plainly broken never puts a good model out of service."""
+    try:
+        if (model := find_model(spec.model)) and kind_of(model.path) is None:
+            purpose_of(model.path)  # It raises the cause.
+    except CallError as error:
+        raise UsageError(error.message) from None
+    except OSError as error:
+        raise UsageError(f"cannot read {error.filename}: {error.strerror}") from None
 
 
 def _check_address(address: str | None) -> None:

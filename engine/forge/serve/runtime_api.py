@@ -10,14 +10,16 @@ GET  /api/library                    LibraryView; poll it for the downloads' pro
 GET  /api/library/search?q=TEXT      {results: [HubModel]}
 POST /api/library/pull {model}       LibraryView; `hf:owner/repo[/file.gguf]`; resumes a cancelled one
 POST /api/library/cancel {model}     LibraryView
+POST /api/library/discard {model}    LibraryView; deletes what has arrived of a download, and forgets it
 POST /api/library/remove {model}     LibraryView; `model` is a LibraryModel's `id`
 
 A refusal is {error: {message}}, with status 400, or 502 if Hugging Face failed.
 """
 
 import asyncio
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
 
 import msgspec
 from aiohttp import web
@@ -25,10 +27,11 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from forge.core.errors import SetupError
+from forge.runtime.header import Kind
 from forge.runtime.launch import Gpu, find_gpus, suggest_layers
 from forge.runtime.library import LibraryModel, ModelFolder, find_model, models_folder
 from forge.runtime.pull import Download, Downloads, search_hub
-from forge.runtime.saved import RuntimeSettings
+from forge.runtime.saved import Mode, RuntimeSettings
 from forge.runtime.server import Status
 from forge.serve.errors import HttpError
 from forge.serve.host import HOST
@@ -37,13 +40,20 @@ _DOWNLOADS = web.AppKey("downloads", Downloads)
 
 
 class RuntimeView(Struct, frozen=True):
-    status: Status
+    status: Status | Literal["checking"]
     name: str | None
     """What to ask the gateway for. None until a model is chosen."""
     endpoint: str | None
+    kind: Kind | None
+    model_id: str | None
+    """Its `id` in the library, if it is there."""
     last_error: str | None
+    """What is wrong now."""
     restarts: int
+    last_crash: str | None
     settings: RuntimeSettings
+    models: dict[Mode, str | None]
+    """The `model` that each mode keeps."""
     models_folder: str
     """Only `forge models folder` changes it."""
 
@@ -79,6 +89,7 @@ def install(app: web.Application) -> None:
             web.get("/api/library/search", _search),
             web.post("/api/library/pull", _pull),
             web.post("/api/library/cancel", _cancel),
+            web.post("/api/library/discard", _discard),
             web.post("/api/library/remove", _remove),
         ]
     )
@@ -104,14 +115,21 @@ async def _runtime(request: web.Request) -> web.Response:
     runtime = host.runtime
     status, error = await runtime.condition()
     endpoint, server = runtime.endpoint, runtime.manager.server
+    folder = models_folder()
+    model = find_model(endpoint.runtime.model) if endpoint and endpoint.runtime else None
+    is_listed = model is not None and model.path.is_relative_to(folder)
     view = RuntimeView(
         status=status,
         name=endpoint.models[0] if endpoint and endpoint.models else None,
         endpoint=endpoint.id if endpoint else None,
+        kind=await asyncio.to_thread(server.kind) if server else None,
+        model_id=model.path.relative_to(folder).as_posix() if model and is_listed else None,
         last_error=error and host.scrub(error),
         restarts=server.crashes if server else 0,
+        last_crash=host.scrub(server.last_crash) if server and server.last_crash else None,
         settings=runtime.settings,
-        models_folder=str(models_folder()),
+        models={"local": runtime.model_of("local"), "remote": runtime.model_of("remote")},
+        models_folder=str(folder),
     )
     return _json(view)
 
@@ -139,13 +157,23 @@ async def _settings(request: web.Request) -> web.Response:
         raise HttpError(
             400, "only 'forge models folder PATH' changes the models folder", param="models_folder"
         )
-    _change(request, msgspec.convert(asdict(request.app[HOST].runtime.settings) | given, RuntimeSettings))
+    runtime = request.app[HOST].runtime
+    settings = msgspec.convert(asdict(runtime.settings) | given, RuntimeSettings)
+    _change(
+        request, settings if "model" in given else replace(settings, model=runtime.model_of(settings.mode))
+    )
     return await _runtime(request)
 
 
 def _change(request: web.Request, settings: RuntimeSettings) -> None:
-    try:
+    with _reporting_disk_faults():
         request.app[HOST].runtime.change(settings)
+
+
+@contextmanager
+def _reporting_disk_faults() -> Iterator[None]:
+    try:
+        yield
     except SetupError as error:
         raise HttpError(500, str(error)) from None
 
@@ -161,9 +189,7 @@ async def _gpu(request: web.Request) -> web.Response:
 
 
 async def _library(request: web.Request) -> web.Response:
-    # Copied first, so that a download shown as done is always among the models.
-    downloads = [replace(each) for each in request.app[_DOWNLOADS].shown.values()]
-    library = await asyncio.to_thread(ModelFolder)
+    library, downloads = await request.app[_DOWNLOADS].listing()
     return _json(LibraryView(str(library.folder), library.models, downloads))
 
 
@@ -181,9 +207,13 @@ async def _cancel(request: web.Request) -> web.Response:
     return await _library(request)
 
 
+async def _discard(request: web.Request) -> web.Response:
+    with _reporting_disk_faults():
+        await request.app[_DOWNLOADS].discard(await _named(request))
+    return await _library(request)
+
+
 async def _remove(request: web.Request) -> web.Response:
-    try:
+    with _reporting_disk_faults():
         request.app[HOST].runtime.remove(await _named(request))
-    except SetupError as error:
-        raise HttpError(500, str(error)) from None
     return await _library(request)

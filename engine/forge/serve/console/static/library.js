@@ -1,9 +1,9 @@
 // The Models page's panels for local models, downloads and search.
-import { api } from "./api.js";
-import { ask, badge, empty, fill, h, notice } from "./dom.js";
-import { bytes, compact } from "./figures.js";
+import { ask, badge, empty, h } from "./dom.js";
+import { bytes, counted } from "./figures.js";
 import { patch } from "./live.js";
-import { isOn } from "./runtime.js";
+import { described, isOn } from "./runtime.js";
+import { search } from "./search.js";
 
 export function libraryPanels(state, change) {
   const heading = h("h2", { tabindex: -1 }, "Local models");
@@ -13,31 +13,33 @@ export function libraryPanels(state, change) {
   const pullRefusal = h("div", { class: "slot" });
   const pull = (model) => change("library", "pull", { body: { model } }, pullRefusal);
 
-  async function remove({ id, size_bytes }) {
+  async function remove(id) {
+    const { size_bytes } = state.library.models.find((each) => each.id === id);
     const warning = h("p", {}, h("code", {}, id), ` (${bytes(size_bytes)}) will be deleted from the disk.`);
     if (!(await ask("Remove this model?", warning, { action: "Remove", danger: true }))) return;
     if (await change("library", "remove", { body: { model: id } }, refusal)) heading.focus();
   }
 
+  async function use(id, slot) {
+    if (!(await change("runtime", "swap", { body: { model: id } }, slot))) return;
+    heading.focus({ preventScroll: true });
+    document.querySelector(".runtime .status").scrollIntoView({ block: "nearest" });
+  }
+
+  const isInUse = (id) => state.runtime.model_id === id && isOn(state.runtime);
+
   function modelRow(model) {
-    const { settings, name } = state.runtime;
-    // With no model in the settings, the file's own is in use.
-    const named = settings.model ? [model.id, model.reference].includes(settings.model) : model.name === name;
-    const chosen = settings.mode === "local" && named;
-    const use = async () => {
-      if (await change("runtime", "swap", { body: { model: model.id } }, refusal)) heading.focus();
-    };
+    const { id, name, kind } = model;
+    const start = h("button", { "data-key": "use", "aria-label": `Use ${name}`, onclick: () => use(id, refusal) }, "Use");
     return h(
       "li",
-      { class: "entry", "data-key": model.id },
-      described(model.name, `${bytes(model.size_bytes)} · ${model.reference ?? model.id}`),
+      { class: "entry", "data-key": id },
+      described(name, kind, [bytes(model.size_bytes), model.reference ?? id]),
       h(
         "div",
         { class: "row" },
-        chosen && isOn(state.runtime)
-          ? badge("In use", "accent")
-          : h("button", { "data-key": "use", "aria-label": `Use ${model.name}`, onclick: use }, "Use"),
-        h("button", { class: "quiet", "aria-label": `Remove ${model.name}`, onclick: () => remove(model) }, "Remove"),
+        isInUse(id) ? badge("In use", "accent") : kind ? start : badge("Broken file", "bad"),
+        h("button", { class: "quiet", "data-key": "remove", "aria-label": `Remove ${name}`, onclick: () => remove(id) }, "Remove"),
       ),
     );
   }
@@ -48,29 +50,45 @@ export function libraryPanels(state, change) {
     change("library", running ? "cancel" : "pull", { body: { model } }, pullRefusal);
   }
 
-  function downloadRow({ model, state: stage, file, done_bytes, total_bytes, message }) {
+  async function discard(model) {
+    const { state: stage, done_bytes } = state.library.downloads.find((each) => each.model === model);
+    const warning = h("p", {}, `The ${bytes(done_bytes)} that arrived of `, h("code", {}, model), " will be deleted from the disk.");
+    if (stage !== "done" && done_bytes && !(await ask("Delete this download?", warning, { action: "Delete", danger: true }))) return;
+    if (await change("library", "discard", { body: { model } }, pullRefusal)) heading.focus();
+  }
+
+  function downloadRow(download) {
+    const { model, state: stage, done_bytes, total_bytes, message, model_id } = download;
+    const button = (key, label, onclick, look) => h("button", { class: look, "data-key": key, "aria-label": `${label} ${model}`, onclick }, label);
     const action = { running: "Cancel", cancelled: "Resume", error: "Retry" }[stage];
-    const amount = total_bytes ? `${bytes(done_bytes)} of ${bytes(total_bytes)}` : stage === "running" && message;
-    const facts = [stage === "cancelled" && "Cancelled", amount, file].filter(Boolean).join(" · ");
     const progress = { class: `meter ${stage}`, max: total_bytes, value: total_bytes ? done_bytes : null, "aria-label": model };
+    const isUsable = state.library.models.some(({ id, kind }) => id === model_id && kind) && !isInUse(model_id);
     return h(
       "li",
       { class: "entry", "data-key": model },
-      described(model.replace(/^hf:/, ""), facts),
-      action ? h("button", { "aria-label": `${action} ${model}`, onclick: () => toggle(model) }, action) : badge("Downloaded", "good"),
-      ["running", "cancelled"].includes(stage) && h("progress", progress),
+      described(model.replace(/^hf:/, ""), null, progressFacts(download)),
+      h(
+        "div",
+        { class: "row" },
+        action && button("toggle", action, () => toggle(model)),
+        isUsable && button(model_id, "Start", () => use(model_id, pullRefusal), "primary"),
+        stage !== "running" && button("discard", stage !== "done" && done_bytes ? "Delete" : "Dismiss", () => discard(model), "quiet"),
+      ),
+      (stage === "running" || (stage === "cancelled" && total_bytes > 0)) && h("progress", progress),
       stage === "error" && h("p", { class: "notice bad small" }, message),
     );
   }
 
   function draw() {
     const { library } = state;
+    const taken = library.models.reduce((sum, each) => sum + each.size_bytes, 0);
+    const total = library.models.length ? `${counted(library.models.length, "model")}, ${bytes(taken)}, in ` : "In ";
     patch(
       models,
       library.models.length
         ? h("ul", { class: "card list" }, library.models.map(modelRow))
         : h("div", { class: "card" }, empty("No local models", "Search below, or put GGUF files in the folder.")),
-      h("p", { class: "muted small wrap" }, "In ", h("code", {}, library.folder), ". Choose another with ", h("code", {}, "forge models folder"), "."),
+      h("p", { class: "muted small wrap" }, total, h("code", {}, library.folder), ". Choose another with ", h("code", {}, "forge models folder"), "."),
     );
     const rows = library.downloads.map(downloadRow);
     patch(downloads, rows.length > 0 && [h("h2", {}, "Downloads"), h("ul", { class: "card list" }, rows)]);
@@ -90,44 +108,10 @@ export function libraryPanels(state, change) {
   return { element, draw };
 }
 
-const described = (title, facts) => h("div", { class: "wrap" }, h("h3", {}, title), h("p", { class: "muted small" }, facts));
-
-function search(pull) {
-  let latest;
-  const results = h("div", { class: "slot", "aria-live": "polite" });
-  const button = h("button", {}, "Search");
-  const isReference = () => input.value.trim().startsWith("hf:");
-  const input = h("input", {
-    type: "search",
-    required: true,
-    "aria-label": "Search Hugging Face",
-    placeholder: "Search Hugging Face, or hf:owner/repo",
-    oninput: () => fill(button, isReference() ? "Download" : "Search"),
-  });
-
-  async function submit(event) {
-    event.preventDefault();
-    const q = input.value.trim();
-    if (isReference()) return pull(q);
-    latest = event;
-    fill(results, h("p", { class: "muted" }, "Searching…"));
-    const found = await api(`/api/library/search?${new URLSearchParams({ q })}`).then(list, (error) => notice(error.message));
-    if (latest === event) fill(results, found);
-  }
-
-  const list = (answer) =>
-    answer.results.length
-      ? h("ul", { class: "card list", "aria-label": "Search results" }, answer.results.map(resultRow))
-      : h("div", { class: "card" }, empty("No GGUF model matches", "Try fewer words."));
-
-  function resultRow({ reference, downloads, likes, gated, files }) {
-    const name = reference.replace(/^hf:/, "");
-    const options = files.map((each) => h("option", { value: `/${each}` }, each));
-    const file = h("select", { "aria-label": `File of ${name}` }, h("option", { value: "" }, "Let forge choose"), options);
-    const facts = [`${compact(downloads)} downloads`, `${compact(likes)} likes`, gated && "gated: needs HF_TOKEN"];
-    const get = h("button", { "aria-label": `Download ${name}`, onclick: () => pull(reference + file.value) }, "Download");
-    return h("li", { class: "entry result" }, described(name, facts.filter(Boolean).join(" · ")), h("div", { class: "row" }, file, get));
-  }
-
-  return { form: h("form", { class: "row search", role: "search", onsubmit: submit }, input, button), results };
+function progressFacts({ state, file, done_bytes, total_bytes, message }) {
+  if (state === "done") return ["Downloaded"];
+  const share = total_bytes && `${Math.floor((100 * done_bytes) / total_bytes)}%`;
+  const amount = total_bytes ? `${bytes(done_bytes)} of ${bytes(total_bytes)}` : done_bytes && bytes(done_bytes);
+  if (state !== "running") return [state === "error" ? "Failed" : "Unfinished", share, amount];
+  return [share, amount, done_bytes < total_bytes ? file : message || "Asking Hugging Face…"];
 }

@@ -4,7 +4,7 @@ import { badge, empty, fill, h, notice, stylesheet } from "./dom.js";
 import { counted, dot, figures, number } from "./figures.js";
 import { libraryPanels } from "./library.js";
 import { patch, poll } from "./live.js";
-import { STATUS_TONES, runtimePanel } from "./runtime.js";
+import { STATUS_TONES, kindBadge, runtimePanel } from "./runtime.js";
 
 await Promise.all([stylesheet("figures.css"), stylesheet("models.css")]);
 
@@ -19,21 +19,36 @@ const BREAKERS = {
 export function mount(element) {
   const state = { runtime: null, library: null };
   let changes = 0;
+  let refused = null;
 
   /** Sends a change, and shows its answer as the new `part` of the state or its refusal in `slot`. */
   async function change(part, path, options, slot) {
-    fill(slot);
+    dropRefusal();
     try {
       state[part] = await api(`/api/${part}/${path}`, { method: "POST", body: {}, ...options });
       changes += 1;
       draw();
       return true;
     } catch (error) {
+      dropRefusal();
+      refused = { slot, during: error.status ? situation() : null };
       fill(slot, notice(error.message));
       return false;
     }
   }
 
+  /** A refusal is shown until the next change, or until what it may have been about is different. */
+  function situation() {
+    const { runtime, library } = state;
+    return JSON.stringify([runtime?.status, runtime?.name, library?.models, library?.downloads.map((each) => each.state)]);
+  }
+
+  function dropRefusal() {
+    if (refused) fill(refused.slot);
+    refused = null;
+  }
+
+  const badEdit = h("div", { class: "slot" });
   const fault = h("div", { class: "slot" });
   const endpoints = h("div", { class: "grid endpoints" });
   const runtime = runtimePanel(state, change);
@@ -44,16 +59,20 @@ export function mount(element) {
     h("section", { class: "stack" }, h("h2", {}, "Endpoints"), endpoints),
     h("div", { class: "columns" }, runtime.element, library.element),
   );
-  fill(element, h("h1", {}, "Models"), fault, body);
+  fill(element, h("h1", {}, "Models"), fault, badEdit, body);
 
   function draw() {
     if (!state.runtime || !state.library) return;
+    if (refused && refused.during !== situation()) dropRefusal();
     runtime.draw();
     library.draw();
   }
 
   async function lookAtEndpoints() {
-    const cards = (await api("/api/endpoints")).endpoints.map(endpointCard);
+    const { endpoints: listed, reload_error } = await api("/api/endpoints");
+    const lead = h("b", {}, "The last edit is not used, and the last good settings still serve.\n");
+    patch(badEdit, reload_error && notice([lead, reload_error]));
+    const cards = listed.map(endpointCard);
     const hint = "Name some under endpoints in the pipeline file, or start a local model below.";
     patch(endpoints, cards.length ? cards : h("div", { class: "card none" }, empty("No endpoints", hint)));
   }
@@ -94,15 +113,18 @@ function endpointCard(endpoint) {
       Served: number(endpoint.served),
     }),
     endpoint.models.length > 0 && h("ul", { class: "breakers" }, endpoint.models.map((model) => breakerRow(model, fault))),
-    fault && h("p", { class: "notice bad small" }, fault),
+    fault && h("p", { class: "notice bad small log", tabindex: 0 }, fault),
   );
 }
 
-const breakerRow = ({ name, breaker, cause }, alreadyShown) =>
-  h(
+function breakerRow({ name, kind, breaker, cause }, alreadyShown) {
+  // Only a call closes a breaker, so one may stay open long after its fault has passed.
+  const state = cause || breaker === "closed" ? BREAKERS[breaker] : ["Ready to retry"];
+  return h(
     "li",
     { "data-key": name },
-    h("code", { class: "wrap" }, name),
-    badge(...BREAKERS[breaker]),
+    h("div", { class: "row" }, h("code", { class: "wrap" }, name), kindBadge(kind)),
+    badge(...state),
     cause !== alreadyShown && cause && h("p", { class: "muted small wrap" }, cause),
   );
+}
