@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from functools import partial
 
 import pytest
 from filelock import FileLock
@@ -135,19 +136,32 @@ def browser_page(request):
 
 
 @pytest.fixture
-def serve(spawn_forge, tmp_path, wait_until):
-    """Start `forge serve ARGS` on a free port. Gives its process, with `url` and the path of its `log`."""
+def listening(spawn_forge, tmp_path, wait_until):
+    """Start a command on a free port. Gives its process, with `url` and the path of its `log`."""
     numbers = itertools.count()
 
-    def serve(*args, env=None):
+    def listening(command, *args, env=None):
         log = tmp_path / f"serve-{next(numbers)}.log"
         with log.open("w") as file:
             env = os.environ | (env or {})
-            process = spawn_forge("serve", "--port", 0, *args, stdout=file, stderr=file, env=env)
-        wait_until(lambda: "Serving on" in log.read_text() or process.poll() is not None)
-        found = re.search(r"Serving on (http://\S+)", log.read_text())
+            process = spawn_forge(command, "--port", 0, *args, stdout=file, stderr=file, env=env)
+        ready = re.compile(r"(?:Serving|Viewing) on (http://[^\s/]+)(?:/#/runs/?(\S*))?\s")
+        wait_until(lambda: ready.search(log.read_text()) or process.poll() is not None)
+        found = ready.search(log.read_text())
         assert found, log.read_text()
-        process.url, process.log = found[1], log
+        process.url, process.run, process.log = found[1], found[2], log
         return process
 
-    return serve
+    return listening
+
+
+@pytest.fixture
+def view(listening):
+    """Start `forge view ARGS`. Its `run` is the id of the one that it opens."""
+    return partial(listening, "view")
+
+
+@pytest.fixture
+def serve(listening):
+    """Start `forge serve ARGS`."""
+    return partial(listening, "serve")

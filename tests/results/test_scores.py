@@ -338,7 +338,7 @@ def test_every_summary_shows_the_winner_and_its_cost(run, labeller, tmp_path, mo
         assert "style=good is better than style=poor, by 0.833" in text
         assert "style=good and style=poor cannot be told apart" in text
         assert f"${cost:.4f}" in text
-    assert "predicted=&lt;i&gt;0, expected=&lt;i&gt;1" in read["r.html"]
+    assert "predicted <code>&lt;i&gt;0</code>, expected <code>&lt;i&gt;1</code>" in read["r.html"]
     assert "<i>" not in read["r.html"]
     assert "<b>intent" not in read["r.html"]
     assert len(ElementTree.fromstring(read["j.xml"]).findall(".//failure")) == 1

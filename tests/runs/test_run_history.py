@@ -2,30 +2,26 @@
 
 import json
 import shutil
-import urllib.error
 import urllib.request
+from compression import zstd
 
 import pytest
+from viewer_client import Viewer
 
 import forge
 from forge.core import limits
-from forge.store.history import records_in
+from forge.store.history import VERSION, records_in
 from forge.testing import Failure, Stall
 
 ASK = "input: rows.jsonl\nsteps: {reply: {prompt: '{{ text }}'}}\n"
 
 
-def get(gateway, path):
-    with urllib.request.urlopen(gateway.url + path) as response:
-        return response.read().decode()
-
-
 def runs(gateway):
-    return json.loads(get(gateway, "/api/runs"))["runs"]
+    return Viewer(gateway).runs()
 
 
 def report(gateway, run):
-    return get(gateway, f"/api/runs/{run['id']}/report")
+    return Viewer(gateway).report(run["id"])
 
 
 def edit(folder, **fields):
@@ -47,31 +43,101 @@ def test_each_run_keeps_its_own_outcome_and_rows(fake_server, write, run, serve,
     assert second["counts"].items() >= {"done": 2, "failed": 1, "calls": 2}.items()
     assert [text in report(gateway, first) for text in ("first-one", "second-one")] == [True, False]
     assert [text in report(gateway, second) for text in ("first-one", "second-one")] == [False, True]
-    with pytest.raises(urllib.error.HTTPError, match="404") as refusal:
+    with pytest.raises(LookupError, match="404"):
         report(gateway, {"id": "..%2Fruns%2F" + first["id"]})
-    refusal.value.close()
 
 
-def test_large_rows_are_read_from_the_output_only_while_it_is_that_runs(
-    fake_server, write, run, serve, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(limits, "RECORDED_ROWS_BYTES", 10)
+def test_large_rows_outlast_their_output_whatever_its_format(fake_server, write, run, view, tmp_path):
     server = fake_server()
-    for text, output in (("row-aaa", "out.csv"), ("row-bbb", "out.jsonl"), ("row-ccc", "out.jsonl")):
-        write("rows.jsonl", [{"text": text}])
+    for text, output in (("aaa", "out.csv"), ("bbb", "out.jsonl"), ("ccc", "out.jsonl")):
+        write("rows.jsonl", [{"text": f"{text}-{n}", "more": "x" * 20_000} for n in range(60)])
         run(ASK, server, "-o", output)
-    assert not list(tmp_path.glob(".forge/runs/*/rows.jsonl"))
-    gateway = serve("pipeline.yaml")
+    for output in tmp_path.glob("out.*"):
+        output.unlink()
+    viewer = Viewer(view())
+    for id, text in zip(viewer.ids(), ("ccc", "bbb", "aaa"), strict=True):
+        assert viewer.find(id, search=f"{text}-59")["ids"] == [60]
+        assert f"User {text}-59" in viewer.story(id, 60)
 
-    latest, replaced, as_csv = runs(gateway)
-    assert "row-ccc" in report(gateway, latest)
-    (tmp_path / "out.csv").unlink()
-    pages = {"has changed since this run": report(gateway, replaced), "too large": report(gateway, as_csv)}
+
+def test_version_1_reads_large_rows_from_the_output_only_while_it_is_that_runs(
+    fake_server, write, run, view, tmp_path
+):
+    write("rows.jsonl", [{"text": "row-aaa"}])
+    run(ASK, fake_server(), "-o", "out.jsonl")
+    ((folder, _),) = records_in(tmp_path / ".forge")
+    for file in (*folder.glob("*.zst"), folder / "layout.json"):
+        file.unlink()
+    edit(folder, version=1)
+    viewer = Viewer(view())
+    assert "row-aaa" in viewer.story(folder.name, 1)
+    assert "did not keep what was sent" in viewer.story(folder.name, 1)
+    write("out.jsonl", "other")
+    assert "has changed since this run" in viewer.report(folder.name)
     (tmp_path / "out.jsonl").unlink()
-    for reason, page in (pages | {"is gone": report(gateway, latest)}).items():
-        assert reason in page
-        assert "Every gate held" in page
-        assert "row-ccc" not in page
+    assert "is gone" in viewer.report(folder.name)
+
+
+def test_disk_is_bounded_and_what_is_gone_is_said(fake_server, write, run, view, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "RECORDED_BYTES", 1)
+    monkeypatch.setattr(limits, "RECORDED_CALLS_BYTES", 1)
+    server = fake_server("ok")
+    for letter in "ab":
+        write("rows.jsonl", [{"text": f"{n} {letter * 150_000}"} for n in range(8)])
+        run(ASK, server, max_concurrent=1)
+    viewer = Viewer(view())
+    new, old = viewer.ids()
+    assert not list((tmp_path / ".forge/runs" / old).glob("*.zst"))
+    assert "The rows are no longer kept" in viewer.overview(old)
+    assert "Every gate held" in viewer.overview(old)
+    stories = [viewer.story(new, row) for row in range(1, 9)]
+    assert {("Reply ok" in each, "later ones were not kept" in each) for each in stories} == {
+        (True, False),
+        (False, True),
+    }
+
+
+def test_pruning_takes_rows_and_calls_from_an_open_run_too(
+    fake_server, write, run, run_forge, view, tmp_path
+):
+    write("rows.jsonl", [{"text": "private"}])
+    run(ASK, fake_server())
+    viewer = Viewer(view())
+    [id] = viewer.ids()
+    assert "private" in viewer.story(id, 1)
+    assert run_forge("store", "prune", "pipeline.yaml", "--older-than", "0").exit_code == 0
+    assert not list(tmp_path.glob(".forge/runs/*/*.zst"))
+    with pytest.raises(LookupError, match=r"410 .* pruned"):
+        viewer.story(id, 1)
+
+
+def test_damaged_files_are_named_as_such(fake_server, write, run, view, tmp_path):
+    write("rows.jsonl", [{"text": "a"}])
+    server = fake_server()
+    for name in ("calls.jsonl.zst", "rows-1.jsonl.zst"):
+        run(ASK, server)
+        file = next(records_in(tmp_path / ".forge"))[0] / name
+        file.write_bytes(file.read_bytes()[:-9])
+    viewer = Viewer(view())
+    without_rows, without_calls = viewer.ids()
+    assert "they cannot be read" in viewer.overview(without_rows)
+    assert "calls cannot be read" in viewer.story(without_calls, 1)
+
+
+def test_runs_are_told_apart_and_marked_and_a_merge_is_listed(write, run_forge, view, tmp_path, monkeypatch):
+    monkeypatch.setenv("FORGE_STORE", str(tmp_path / "store"))
+    for job in "ab":
+        write(f"{job}/pipeline.yaml", "input: [{n: 1}, {n: 2}]\nsteps: {twice: {value: n * 2}}")
+    run_forge("run", "b/pipeline.yaml", "--shard", "1/1", "-o", "shard.jsonl")
+    run_forge("run", "a/pipeline.yaml", "--limit", "1")
+    run_forge("merge", "b/pipeline.yaml", "shard.jsonl")
+    viewer = Viewer(view())
+    assert [(each["name"], each["marks"], each["counts"]["done"]) for each in viewer.runs()] == [
+        ("b/pipeline.yaml", ["merge"], 2),
+        ("a/pipeline.yaml", ["--limit 1"], 1),
+        ("b/pipeline.yaml", ["--shard 1/1"], 2),
+    ]
+    assert "twice Value 4" in viewer.story(viewer.ids()[0], 2)
 
 
 def test_a_live_run_shows_progress_and_a_killed_one_is_lost(
@@ -129,18 +195,23 @@ def test_damaged_and_newer_records_are_passed_over(fake_server, write, run, tmp_
     for _ in range(3):
         run(ASK, server)
     newer, damaged, sound = (folder for folder, _ in records_in(tmp_path / ".forge"))
-    edit(newer, version=2)
+    edit(newer, version=VERSION + 1)
     (damaged / "record.json").write_bytes(b'{"pipeline": "\xff')
     assert [folder for folder, _ in records_in(tmp_path / ".forge")] == [sound]
 
 
-def test_no_record_holds_a_key(fake_server, write, run, tmp_path):
-    write(".env", "MY_KEY=sk-wrong-0123456789")
-    write("rows.jsonl", [{"text": "a"}])
-    assert run(ASK, fake_server(api_key="right", listing=False), api_key_env="MY_KEY").exit_code == 3
-    kept = "".join(path.read_text() for path in tmp_path.glob(".forge/runs/*/*"))
-    assert "AUTH" in kept
-    assert "sk-wrong" not in kept
+@pytest.mark.parametrize("key", ["sk-wrong-0123456789", "12345678901234"])
+def test_no_record_or_report_holds_a_key(fake_server, write, run, tmp_path, key):
+    write(".env", f"MY_KEY={key}")
+    write("rows.jsonl", [{"text": f"Is {key.upper()} a key?"}, {"text": "refuse"}])
+    server = fake_server(lambda call: Failure(400, f"not {key}") if call.prompt == "refuse" else key)
+    run(ASK + f"matrix: {{hint: [a, 'b {key}']}}", server, "--report", "r.html", api_key_env="MY_KEY")
+    files = [*tmp_path.glob(".forge/runs/*/*"), tmp_path / "r.html"]
+    kept = [
+        zstd.decompress(each.read_bytes()) if each.suffix == ".zst" else each.read_bytes() for each in files
+    ]
+    assert sum(b"Is *** a key?" in each for each in kept) == 3
+    assert not any(key.encode() in each.lower() for each in kept)
 
 
 def test_a_task_leaves_no_record(fake_server, write, pipeline, serve):

@@ -38,7 +38,7 @@ def begin_chat(gateway, model):
     return connection
 
 
-def test_a_report_opens_behind_a_key_in_a_sandbox(fake_server, pipeline, spawn_forge, serve, browser_page):
+def test_a_run_opens_behind_a_key(fake_server, pipeline, spawn_forge, serve, browser_page):
     server = fake_server(lambda call: Failure(400, MARKUP) if call.prompt == "bad" else MARKUP)
     file = pipeline("input: [{t: good}, {t: bad}]\nsteps: {reply: {prompt: '{{ t }}'}}", server)
     name = file.rename(file.with_name("run.yaml" if sys.platform == "win32" else f"{MARKUP}.yaml")).name
@@ -58,18 +58,18 @@ def test_a_report_opens_behind_a_key_in_a_sandbox(fake_server, pipeline, spawn_f
     page.keyboard.press("Tab")
     page.keyboard.press("Enter")
 
-    report = page.frame_locator("iframe")
-    expect(report.locator("h1")).to_have_text("Failed")
-    expect(report.locator("#failures")).to_contain_text(MARKUP)
-    report.locator("#failures a").click()
-    expect(report.locator("#count")).to_contain_text("1 of 1")
-    assert report.locator("#planted").count() == 0
-    assert page.frames[1].evaluate("self.origin") == "null"
+    expect(page.get_by_role("heading", level=1)).to_have_text("Failed")
+    expect(page.locator("#failures")).to_contain_text(MARKUP)
+    page.locator("#failures a").click()
+    expect(page.locator("#count")).to_have_text("1 row")
+    assert page.locator("#planted").count() == 0
     with page.expect_download() as download:
         page.get_by_role("button", name="Download").click()
     assert "Failures by cause" in download.value.path().read_text()
+    assert re.search(r"(planted.|run)-\d{4}-\d\d-\d\d-\d{4}\.html$", download.value.suggested_filename)
     page.get_by_role("link", name="All runs").click()
     expect(link).to_be_focused()
+    expect(search).to_have_value("failed")
 
 
 def test_endpoints_show_queue_breaker_and_faults_but_no_key(fake_server, pipeline, serve, browser_page):

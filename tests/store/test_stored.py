@@ -99,10 +99,18 @@ def test_the_console_opens_chats_runs_and_settings(serve):
         reply = json.loads(get(f"chats/{chat['id']}"))["messages"][1]
         assert (reply["content"], reply["status"]) == ("Once", "interrupted")
 
-    (record,) = json.loads(get("runs"))["runs"]
-    assert (record["title"], record["counts"]["done"]) == ("Passed", 6)
-    report = get(f"runs/{record['id']}/report")
-    assert [row["quote"] for row in output() if row["quote"] not in report] == []
+    *later, first = records = json.loads(get("runs"))["runs"]
+    for record in records:
+        assert (record["title"], record["counts"]["done"]) == ("Passed", 6)
+        report = get(f"runs/{record['id']}/report")
+        assert [row["quote"] for row in output() if row["quote"] not in report] == []
+    for record in later:  # Only version 2 keeps calls, and the baseline.
+        story = get(f"runs/{record['id']}/rows/1")
+        assert [
+            each for each in ("Be brief.", "Repair", "A thought.", "Tool result") if each not in story
+        ] == []
+        for against in ("", first["id"]):
+            assert json.loads(get(f"runs/{record['id']}/changes?flip=same&against={against}"))["total"] == 6
 
     settings = json.loads(get("runtime"))["settings"]
     assert (settings["ctx_size"], settings["gpu_layers"]) == (512, 3)

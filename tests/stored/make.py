@@ -55,6 +55,19 @@ def test_make_v2_chats(pipeline, fake_server, spawn_forge, wait_until, tmp_path)
     shutil.copy(tmp_path / ".forge/chats.sqlite", SAMPLES.with_name("v2") / "store")
 
 
+@pytest.mark.skipif(SAMPLES.with_name("v2").joinpath("store/runs").exists(), reason="it is made")
+def test_make_v2_run_record(run_forge, fake_server, tmp_path, monkeypatch):
+    for folder in ("job", "v1", "v2"):
+        shutil.copytree(SAMPLES.with_name(folder), tmp_path, dirs_exist_ok=True)
+    monkeypatch.setenv("FORGE_STORE", "store")
+    monkeypatch.setenv("URL", fake_server().url)
+    run_forge("run", "pipeline.yaml", "--baseline", "output.jsonl")
+    record = max((tmp_path / "store/runs").iterdir())
+    sample = Path(shutil.copytree(record, SAMPLES.with_name("v2") / "store/runs" / record.name))
+    for file in sample.glob("*.json"):
+        file.write_bytes(file.read_bytes().replace(bytes(tmp_path), b"/job"))
+
+
 @pytest.mark.skipif(SAMPLES.exists(), reason="it is made")
 def test_make(fake_server, run_forge, spawn_forge, serve, hub, wait_until, tmp_path, monkeypatch):
     def forge(*args, **options):

@@ -174,6 +174,8 @@ class UsageTotals:
             model.usd = (model.usd or 0) + attempt.cost
         if attempt.error is not None:
             model.failed_calls += 1
+            if attempt.target.settings.price:
+                model.usd = model.usd or 0.0
         elif len(model.seconds) < _SAMPLE_SIZE:
             model.seconds.append(attempt.seconds)
         elif (place := int(random.random() * (model.calls - model.failed_calls))) < _SAMPLE_SIZE:

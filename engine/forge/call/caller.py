@@ -24,6 +24,9 @@ from forge.core.values import digest
 
 _encode = json.Encoder().encode
 
+CallNoter = Callable[[Lineage, Request, Reply | None, CallError | None], None]
+"""Told how each call ended, reused ones too. It never raises."""
+
 
 class Miss(Protocol):
     """What the attempt loop needs of the store, for one reply or for a pack of them."""
@@ -83,37 +86,50 @@ class StoredCaller:
         self._cache = cache
         self._same_model = SameModel()
         self.emit: Callable[[RunEvent], None] | None = None
+        self.note_call: CallNoter | None = None
         self._under_way: dict[object, list[asyncio.Future[CallError | None]]] = {}
         """For each reply or result being made, the equal calls that wait for it."""
 
     async def ask(self, request: Request, route: Route, how: AskOptions) -> Reply:
         resolved, fresh = self._source.resolve(route), how.fresh
         lookup = _lookup_of(request, resolved, how)
-        while True:
-            if (stored := await self._cache.find(lookup, fresh=fresh)) is not None:
-                raw = from_stored(stored.reply)
-                raw.reused = stored.run != self._cache.run
-                if stored.asked != resolved.first_model:
-                    raw.fallback_from = None
-            elif (wanted := (lookup.key, lookup.name, route)) in self._under_way:
-                await self._wait_for(wanted)
-                continue
-            else:
-                raw = await self._once(wanted, self._fetch(request, resolved, how, lookup))
-            reply = tidied(raw, request, resolved.settings)
-            if (fault := fault_for_step(reply, request, how)) is None:
-                if request.purpose is not None and reply.model:  # No model gave a plan's made-up vector.
+        try:
+            while True:
+                if (stored := await self._cache.find(lookup, fresh=fresh)) is not None:
+                    raw = from_stored(stored.reply)
+                    raw.reused = stored.run != self._cache.run
+                    if stored.asked != resolved.first_model:
+                        raw.fallback_from = None
+                elif (wanted := (lookup.key, lookup.name, route)) in self._under_way:
+                    await self._wait_for(wanted)
+                    continue
+                else:
+                    raw = await self._once(wanted, self._fetch(request, resolved, how, lookup))
+                reply = tidied(raw, request, resolved.settings)
+                fault = fault_for_step(reply, request, how)
+                # No model gave a plan's made-up vector.
+                if fault is None and request.purpose is not None and reply.model:
                     self._same_model.check(reply, request, resolved)
                     reply.usage = None  # Servers count a whole pack, and not each of its texts.
                 if price := resolved.settings.model(reply.model).price:
                     reply.usd = price.of(reply.usage) * reply.price_share if reply.usage else nan
-                return reply
-            if not reply.reused:
-                self._source.rejected(reply.model, fault)
+                if fault is None:
+                    if self.note_call is not None:
+                        self.note_call(how.lineage, request, reply, None)
+                    return reply
+                if not reply.reused:
+                    self._source.rejected(reply.model, fault)
+                elif how.may_fail:
+                    fault = FailedEarlier(fault.code, fault.message)
+                else:
+                    fresh = True
+                    continue
+                fault.reply = reply
                 raise fault
-            if how.may_fail:
-                raise FailedEarlier(fault.code, fault.message)
-            fresh = True
+        except CallError as error:
+            if self.note_call is not None and not leaves_pending(error):
+                self.note_call(how.lineage, request, error.reply, error)
+            raise
 
     async def window(self, route: Route, how: AskOptions) -> int | None:
         resolved = self._source.resolve(route)
@@ -151,7 +167,19 @@ class StoredCaller:
                 return result
 
     async def call_app(self, request: AppRequest, lineage: Lineage) -> Any:
-        return await self._source.call_app(request, lineage, self.emit)
+        if self.note_call is None:
+            return await self._source.call_app(request, lineage, self.emit)
+        text = f"{request.method} {request.path}\n\n{(request.body or b'').decode()}".strip()
+        sent = Request((Message("user", text),))
+        try:
+            value = await self._source.call_app(request, lineage, self.emit)
+        except CallError as error:
+            if not leaves_pending(error):
+                self.note_call(lineage, sent, None, error)
+            raise
+        text = value if isinstance(value, str) else _encode(value).decode()
+        self.note_call(lineage, sent, Reply(text, "stop", endpoint=request.endpoint), None)
+        return value
 
     async def _fetch(self, request: Request, route: ResolvedRoute, how: AskOptions, lookup: Lookup) -> Reply:
         try:

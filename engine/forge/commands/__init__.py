@@ -6,7 +6,7 @@ from forge.commands.frame import Commands
 from forge.commands.models import models
 from forge.commands.plan import plan, store, validate
 from forge.commands.run import diff, merge, run
-from forge.commands.serve import chat, serve
+from forge.commands.serve import chat, serve, view
 from forge.commands.setup import doctor, init, plugins
 
 
@@ -19,5 +19,5 @@ def main() -> None:
     """
 
 
-for command in (run, merge, diff, init, validate, plan, store, serve, chat, doctor, models, plugins):
+for command in (run, merge, diff, init, validate, plan, store, view, serve, chat, doctor, models, plugins):
     main.add_command(command)

@@ -1,4 +1,4 @@
-"""`forge serve` and `forge chat`: the commands that keep a file's models open."""
+"""`forge serve` and `forge chat`: the commands that keep a file's models open; and `forge view`."""
 
 from pathlib import Path
 
@@ -32,6 +32,33 @@ def serve(pipeline: Path | None, address: str, port: int, registry: Path | None)
 
     spool_streams()
     raise click.exceptions.Exit(run_loop(until_signalled()))
+
+
+@click.command()
+@click.argument("target", metavar="[PIPELINE | OUTPUT.jsonl]", type=FILE, required=False)
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="By default, a free one.")
+@click.option("--no-open", is_flag=True, help="Only print the address; do not open a browser.")
+def view(target: Path | None, port: int, no_open: bool) -> None:
+    """Study kept runs, or an output file, in a browser. It needs no model server."""
+    import asyncio
+    import os
+    import sys
+    import webbrowser
+
+    from forge.core.loop import run_loop
+    from forge.serve import view
+
+    runs, first = view.runs_for(target)
+    # Without a display, a browser for the terminal would take it over.
+    has_display = sys.platform in ("darwin", "win32") or {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys()
+    on_ready = webbrowser.open if has_display and sys.stderr.isatty() and not no_open else bool
+
+    async def until_signalled() -> None:
+        loop, signals = asyncio.get_running_loop(), asyncio.Queue[int]()
+        with on_signals(lambda number: loop.call_soon_threadsafe(signals.put_nowait, number)):
+            await view.view(runs, first, port, on_ready, signals)
+
+    run_loop(until_signalled())
 
 
 @click.command()

@@ -13,6 +13,9 @@ from forge.core.values import digest
 
 Listener = Callable[[list[StreamEvent]], Awaitable[None]]
 
+PHASE_SHIFT = 56
+"""A call's position has its phase above this bit."""
+
 
 class RunStopped(CallError):
     """No row can go on, so this one stays pending and the run ends."""

@@ -14,6 +14,8 @@ from importlib.util import find_spec
 
 from msgspec import Struct
 
+from forge.core.chat import Reply
+
 
 class ErrorCode(StrEnum):
     TRANSPORT = "TRANSPORT"
@@ -101,6 +103,8 @@ class CallError(ForgeError):
         """The window that overflowed holds all the server's active calls, so this one may fit alone."""
         self.should_retry = should_retry
         """Whether the same request may succeed there, if the server says so apart from its status."""
+        self.reply: Reply | None = None
+        """One that came whole and was no answer, as when it was cut short. Its tokens still count."""
 
     def __str__(self) -> str:
         return f"{self.code}: {self.message}"

@@ -66,7 +66,7 @@ class Config(Struct):
 
     @property
     def store_folder(self) -> Path:
-        return Path(self.environment.get("FORGE_STORE") or self.folder / ".forge").expanduser()
+        return self.environment.store_folder(self.folder)
 
     @property
     def stages(self) -> dict[str, StageChoice]:

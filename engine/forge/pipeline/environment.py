@@ -38,6 +38,10 @@ class Environment:
     def get(self, name: str) -> str | None:
         return self.variables.get(name, "").strip() or None
 
+    def store_folder(self, folder: Path) -> Path:
+        """That of a pipeline in `folder`."""
+        return Path(self.get("FORGE_STORE") or folder / ".forge").expanduser()
+
     def expand(self, value: Any, path: KeyPath, document: Document) -> Any:
         if isinstance(value, dict):
             return {

@@ -17,6 +17,11 @@ AnyChange = Comparison | ScoreChange
 Comparisons = list[tuple[dict[str, Any], dict[str, AnyChange]]]
 """Each combination's matrix values, and its changes by name."""
 
+SERVER_FAULTS = frozenset(
+    {"TRANSPORT", "TIMEOUT", "SERVER", "RATE_LIMIT", "STREAM_CLOSED", "QUOTA", "MODEL_NOT_FOUND", "AUTH"}
+)
+"""Such an old row says nothing of the model, and as a miss it would lower the rate to be matched."""
+
 
 class ComparedScore(NamedTuple):
     measure: Measure

@@ -32,6 +32,14 @@ class PhaseView(Struct):
         return f"{', '.join(parts)}; {statuses(self.summary) if self.summary else 'not started'}"
 
     @property
+    def parts(self) -> list[tuple[str, int]]:
+        """What became of its rows: their statuses, and then why the others did not reach its steps."""
+        flow, own = self.flow or RowFlow(), self.summary
+        parts = [("ok", own.ok), ("failed", own.failed), ("pending", own.pending)] if own else []
+        parts += [(f"Dropped by {key}", count) for key, count in flow.dropped.items()]
+        return [part for part in (*parts, ("Merged by group_by", flow.merged)) if part[1]]
+
+    @property
     def line(self) -> str:
         return f"{self.name.capitalize()}: {self.account}"
 

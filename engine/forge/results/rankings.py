@@ -1,8 +1,8 @@
 """Which combination won each check and score, as tables of text that each kind of summary shares."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from forge.core.summary import Combination, Contrast, Summary
 from forge.core.text import one_line
@@ -11,6 +11,9 @@ from forge.results.text import amount, cost_of, figure, label, p_of, signed
 _LONG_NAME = 40
 HEADINGS = ("Combination", "Value", "Against the best", "95% interval", "p", "Verdict", "Cost")
 _VERDICTS = {"better": "worse", "worse": "better on the rows that both have"}
+
+Namer = Callable[[dict[str, Any]], str]
+"""From matrix values to what a headline calls their combination."""
 
 
 class Ranking(NamedTuple):
@@ -21,7 +24,7 @@ class Ranking(NamedTuple):
     """No combination is ahead of another."""
 
 
-def rankings(summary: Summary) -> Iterator[Ranking]:
+def rankings(summary: Summary, name_of: Namer = label) -> Iterator[Ranking]:
     so_far = "" if summary.is_complete else ", on the rows so far"
     by_matrix = {repr(each.matrix): each for each in summary.combinations}
     for name, group in groupby(summary.comparisons, lambda each: each.name):
@@ -33,7 +36,7 @@ def rankings(summary: Summary) -> Iterator[Ranking]:
         ]
         rows += [_row(each, by_matrix[repr(each.b)]) for each in contrasts]
         yield Ranking(
-            f"{one_line(name)}{so_far}: {_headline(contrasts)}",
+            f"{one_line(name)}{so_far}: {_headline(contrasts, name_of)}",
             rows,
             not any(each.difference for each in contrasts),
         )
@@ -57,16 +60,16 @@ def _row(contrast: Contrast, other: Combination) -> tuple[str, ...]:
     )
 
 
-def _headline(contrasts: list[Contrast]) -> str:
-    best, close = label(contrasts[0].a), [each for each in contrasts if each.verdict != "better"]
+def _headline(contrasts: list[Contrast], name_of: Namer) -> str:
+    best, close = name_of(contrasts[0].a), [each for each in contrasts if each.verdict != "better"]
     if not close:
         lead = amount(min(abs(each.difference) for each in contrasts), contrasts[0].is_share)
         if len(contrasts) == 1:
-            return f"{best} is better than {label(contrasts[0].b)}, by {lead}"
+            return f"{best} is better than {name_of(contrasts[0].b)}, by {lead}"
         return f"{best} is better than each other combination, by {lead} or more"
     if any(each.verdict == "worse" for each in close):
         return f"{best} comes first, but only because the combinations have different rows"
-    others = label(close[0].b) if len(close) == 1 else f"{len(close)} others"
+    others = name_of(close[0].b) if len(close) == 1 else f"{len(close)} others"
     if (gap := min(abs(each.difference) for each in close)) and close[0] is contrasts[0]:
         tie = f"{best} leads by {amount(gap, close[0].is_share)}, but cannot be told apart from {others}"
     else:

@@ -106,8 +106,8 @@ class _Agreement:
         rows: dict[str, Counter[str | None]] = {}
         given: Counter[str | None] = Counter()
         for (predicted, expected), count in self._confusion.items():
-            label = None if predicted is None else _label(predicted)
-            rows.setdefault(_label(expected), Counter())[label] += count
+            label = None if predicted is None else label_text(predicted)
+            rows.setdefault(label_text(expected), Counter())[label] += count
             given[label] += count
         for label, counts in sorted(rows.items()):
             right, n = counts[label], counts.total()
@@ -117,7 +117,7 @@ class _Agreement:
             result.confusion[label] = {each: count for each, count in common if each is not None}
 
 
-def _label(value: Any) -> str:
+def label_text(value: Any) -> str:
     """3.0 is the label 3."""
     return as_text(int(value) if type(value) is float and value.is_integer() else value)
 
@@ -187,7 +187,7 @@ class _Scoring:
 def _places(records: list[Record], source: str) -> dict[str, list[int]]:
     places: dict[str, list[int]] = {}
     for index, value in enumerate([record.slices.get(source) for record in records]):
-        places.setdefault(value if type(value) is str else _label(value), []).append(index)
+        places.setdefault(value if type(value) is str else label_text(value), []).append(index)
     return places
 
 

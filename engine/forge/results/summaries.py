@@ -3,7 +3,6 @@
 The files that CI reads are marked as failed when a run starts, so they never show an earlier success.
 """
 
-import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -356,7 +355,7 @@ def mark_red(pipeline: Path, files: Mapping[str, Path | None]) -> None:
         _replace_own(path, _JUNIT_HEAD, _unfinished_junit(pipeline, _REASON))
     if path := files.get("summary"):
         _replace_own(path, _JSON_HEAD, _unfinished_json(pipeline, _REASON))
-    if (path := files.get("report")) and os.path.isfile(path):
+    if path := files.get("report"):
         _replace_own(path, _REPORT_HEAD, _REPORT_HEAD + f"<title>No results</title><p>{_REASON}".encode())
 
 

@@ -20,7 +20,7 @@ from forge.core.summary import Comparison, Flip, MaxDrop, Overlap, ScoreChange, 
 from forge.core.text import counted, one_line
 from forge.pipeline.config import check_exists, reader_for
 from forge.plugins import Plugins
-from forge.results.changes import AnyChange, Changes, ComparedScore, Comparisons
+from forge.results.changes import SERVER_FAULTS, AnyChange, Changes, ComparedScore, Comparisons
 from forge.results.paired import Measure
 from forge.results.tally import is_by_fallback
 from forge.results.text import in_combination
@@ -34,7 +34,7 @@ _MOST_FLIPS_IN_ALL = 2000
 _MOST_ANSWERS = 3
 _ANSWER_CHARS = 120
 
-_USUAL_AGGREGATES: dict[tuple[str, ...], tuple[str, ...]] = {
+USUAL_AGGREGATES: dict[tuple[str, ...], tuple[str, ...]] = {
     ("value",): ("mean",),
     ("labels",): ("accuracy", "macro_f1"),
     ("lists",): ("accuracy", "f1"),
@@ -45,11 +45,6 @@ OnFlip = Callable[[Row, str, AnyChange, Flip], object]
 
 canonical = json.Encoder(order="sorted").encode
 
-# Such a row says nothing of the model, and as a miss it would lower the rate to be matched.
-_SERVER_FAULTS = frozenset(
-    {"TRANSPORT", "TIMEOUT", "SERVER", "RATE_LIMIT", "STREAM_CLOSED", "QUOTA", "MODEL_NOT_FOUND", "AUTH"}
-)
-
 
 class Baseline:
     """Making it finds out, before any call, whether every gate has something to be compared with."""
@@ -59,8 +54,7 @@ class Baseline:
         if not (job.pipeline.checks or job.pipeline.scores):
             raise UsageError("a baseline compares checks and scores, and the pipeline has none")
         key = job.checked_input.key
-        shown = [column for column in job.checked_input.columns if column not in job.binding.hidden]
-        self._earlier = EarlierRun(path, job.pipeline.config.plugins, [key] if key else shown)
+        self._earlier = EarlierRun(path, job.pipeline.config.plugins, job.key_columns)
         try:
             overlap, changes = self._compare(self._rows_to_come(), only_counts=True)
             matching = (
@@ -153,7 +147,7 @@ def _keep(most: int, row: Row, name: str, comparison: AnyChange, flip: Flip) -> 
     del comparison.flips[most:]
 
 
-class _OutputScan:
+class OutputScan:
     """What an output shows of the pipeline that made it."""
 
     def __init__(self, rows: Iterable[Row]) -> None:
@@ -161,12 +155,14 @@ class _OutputScan:
         self.checks: dict[str, Any] = {}
         self.scores: dict[str, set[str]] = {}
         """The kinds of each that were seen."""
+        self.slices: dict[str, Any] = {}
         self.matrices: dict[bytes, dict[str, Any]] = {}
         self._steps = {"_forge"}
         for row in rows:
             facts = row["_forge"]
             self.columns.update(row)
             self.checks.update(facts["checks"])
+            self.slices.update(facts.get("slices", ()))
             for name, entry in facts.get("scores", {}).items():
                 kinds = self.scores.setdefault(name, set())
                 if not isinstance(entry, dict):
@@ -184,7 +180,7 @@ class _OutputScan:
         """Rows do not say which aggregate a score has, or which way is better, so the usual ones report."""
         scores, is_right = {}, plugins.builtin("aggregates", "accuracy")().per_row
         for name, kinds in self.scores.items():
-            for aggregate in _USUAL_AGGREGATES.get(tuple(sorted(kinds)), ()):
+            for aggregate in USUAL_AGGREGATES.get(tuple(sorted(kinds)), ()):
                 counting = plugins.builtin("aggregates", aggregate)()
                 measure = Measure(name, counting, has_expected="value" not in kinds, is_right=is_right)
                 scores[f"{name} ({aggregate})"] = ComparedScore(
@@ -201,7 +197,7 @@ def diff(
     old: Path, new: Path, keys: list[str], max_drop: MaxDrop, on_flip: OnFlip
 ) -> tuple[Overlap, Comparisons]:
     plugins = Plugins()
-    scan = _OutputScan(finished_rows(new, plugins))
+    scan = OutputScan(finished_rows(new, plugins))
     scores = scan.compared_scores(plugins)
     if not (scan.checks or scores):
         raise UsageError(Problem("it has no checks or scores to compare", str(new)))
@@ -342,7 +338,7 @@ class EarlierRun:
 def _result_of(row: Row) -> dict[str, Any] | None:
     """What is kept of a row of the earlier run."""
     facts = row["_forge"]
-    if (facts["error"] or {}).get("code") in _SERVER_FAULTS:
+    if (facts["error"] or {}).get("code") in SERVER_FAULTS:
         return None
     return {
         "row": facts["row"],

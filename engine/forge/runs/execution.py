@@ -78,7 +78,7 @@ class Execution:
     async def run(self) -> Summary:
         with Recorder(self._counts, self.job.pipeline.config.settings.scrub) as recorder:
             summary = await self._run(recorder)
-            recorder.finish(summary, self.rows, self._publisher.output)
+            self._publisher.record(recorder, summary)
         return summary
 
     async def _run(self, recorder: Recorder) -> Summary:
@@ -104,9 +104,11 @@ class Execution:
             owners = stack.enter_context(closing(PhaseOwners(job)))
             replies = self._begin(store, scope, owners)
             if self._host is None:  # A task is no run to look back on.
-                recorder.begin(config.store_folder, config.path, job.size)
+                recorder.begin(
+                    config.store_folder, config.path, job.size, job.marks + ["--fresh"] * self._fresh
+                )
             session = self._session = stack.enter_context(
-                stored_session(scope, replies, config.plugins, job.may_fail)
+                stored_session(scope, replies, config.plugins, job.may_fail, self._publisher.kept.add_call)
             )
             if self._signal is not None:
                 self._stop(session)

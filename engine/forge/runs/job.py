@@ -105,6 +105,21 @@ class Job(Struct):
         """How many rows of its largest combination may."""
         return self.pipeline.may_fail(max(self.checked_input.counts or [self.size // len(self.graphs)]))
 
+    @property
+    def marks(self) -> list[str]:
+        """The options that keep it from being a run of the whole input."""
+        options, share = self.options, self.share
+        marks = [f"--limit {options.limit}"] * (options.limit is not None)
+        marks += [f"--sample {options.sample}"] * (options.sample is not None)
+        marks += ["--until-decided"] * options.until_decided
+        return marks + ([f"--shard {share.shard.index}/{share.shard.count}"] if share else [])
+
+    @property
+    def key_columns(self) -> list[str]:
+        """Those that tell which row of another run is the same one."""
+        key, hidden = self.checked_input.key, self.binding.hidden
+        return [key] if key else [column for column in self.checked_input.columns if column not in hidden]
+
     def source_of(self, number: int, combination: int) -> int:
         """The row that `explode` made this one from. Rows of one source are not independent."""
         earlier = sum((self.checked_input.counts or ())[:combination])

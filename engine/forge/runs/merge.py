@@ -18,6 +18,7 @@ from forge.runs.inputs import input_files
 from forge.runs.job import Job
 from forge.runs.outputs import Destinations, Publisher, UnfitRows
 from forge.runs.shards import VERSION, Origin, ShardFooter, origin_of, read_footer
+from forge.store.history import Counts, Recorder
 from forge.store.scratch import InOrder
 
 _MOST_NAMED = 20
@@ -46,7 +47,13 @@ def merge_shards(
     if to.baseline and (stale := [file.path for file in files if file.footer.may_hide_drift]):
         message, hint = "it reused stored replies, which hide drift", "Run that shard with --baseline too."
         raise UsageError(*(Problem(message, str(path), hint=hint) for path in stale))
-    with closing(Publisher(job, to, [*input_files(job.input), *paths])) as publisher:
+    config, counts = job.pipeline.config, Counts()
+    with (
+        closing(Publisher(job, to, [*input_files(job.input), *paths])) as publisher,
+        Recorder(lambda: counts, config.settings.scrub) as recorder,
+    ):
+        recorder.begin(config.store_folder, config.path, job.size, [*job.marks, "merge"])
+        publisher.kept.layout.calls_missing = "A merge has no calls. Each shard's own run has them."
         rows = RowFile(job.scratch / "output.jsonl")
         try:
             summary = _interleave(job, files, rows)
@@ -59,6 +66,9 @@ def merge_shards(
             raise SetupError(f"cannot write the rows: {error}") from None
         _add_spending(summary, [file.footer for file in files])
         publisher.publish(publisher.end_phase(job, rows, summary), summary)
+        counts.done, counts.failed = summary.rows, summary.failed
+        counts.add_spending(summary.models, summary.reused)
+        publisher.record(recorder, summary)
     return summary
 
 

@@ -28,12 +28,13 @@ from forge.results.atomic_write import (
 from forge.results.summaries import json_of, junit_of, red_until_written
 from forge.results.tally import Tally
 from forge.results.text import combination_finder
-from forge.runs.baseline import Baseline
+from forge.runs.baseline import Baseline, finished_rows
 from forge.runs.job import Job, JobOptions, open_job
 from forge.runs.row import Graph
 from forge.runs.shards import ShardWriter
 from forge.steps.prompt import media_type_of
-from forge.store.history import FileId
+from forge.store.history import FileId, Recorder
+from forge.store.run_files import PhaseLayout, RunFiles
 
 log = logging.getLogger("forge")
 Echo = Callable[[bytes], object]
@@ -91,6 +92,10 @@ class Publisher:
         others = filter(None, [to.metrics_file, to.junit, to.summary, to.report])
         check_overwrites(job, to, [*row_files, *map(partial_name, row_files), *others], inputs)
         self.baseline = Baseline(to.baseline, job) if to.baseline else None
+        config = job.pipeline.config
+        self.kept = RunFiles(job.scratch / "kept", config.settings.current_secrets)
+        if to.baseline and not job.share:
+            self.kept.add_baseline(finished_rows(to.baseline, config.plugins))
 
     def end_phase(self, job: Job, rows: RowFile, summary: Summary) -> RowFile:
         """Every phase's rows pass through here. Writes its files, and gives the rows as they are shown."""
@@ -108,6 +113,8 @@ class Publisher:
             for combination in summary.combinations:
                 combination.may_fail = job.pipeline.may_fail(job.checked_input.count)
             self.shard_writer.end(rows, summary)
+        checks = {check.name: check.that.source for check in job.pipeline.checks}
+        self.kept.add_phase(shown, PhaseLayout(job.key_columns, job.pipeline.step_names, checks))
         self.output = files.write(rows, shown, summary)
         return shown
 
@@ -120,14 +127,18 @@ class Publisher:
             self.baseline.judge(rows, summary)
         if amend:
             amend(summary)
+        self.kept.end()
         if self._to.report:
             from forge.results.report import write_report
 
-            place(self._to.report, partial(write_report, summary, rows))
+            place(self._to.report, partial(write_report, self.kept.masked(summary), self.kept.folder))
         if self._to.summary:
             place_bytes(self._to.summary, json_of(summary))
         if self._to.junit:
             place_bytes(self._to.junit, junit_of(summary))
+
+    def record(self, recorder: Recorder, summary: Summary) -> None:
+        recorder.finish(self.kept.masked(summary), self.kept.folder, self.output)
 
     def close(self) -> None:
         if self.baseline:

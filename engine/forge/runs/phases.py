@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 
 from msgspec import Struct, json
 
-from forge.core.calls import basis_of
+from forge.core.calls import PHASE_SHIFT, basis_of
 from forge.core.errors import SetupError, UsageError
 from forge.core.formats import Row, RowFile
 from forge.core.summary import RowFlow
@@ -14,7 +14,6 @@ from forge.results.text import combination_finder, in_combination
 from forge.runs.inputs import CheckedInput, InputCopy
 from forge.runs.job import Job
 from forge.runs.reshape import Numbered, Reshaper, no_rows_left
-from forge.runs.row import PHASE_SHIFT
 from forge.store.scratch import Occurrences, scratch_db
 
 

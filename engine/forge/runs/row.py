@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from forge.core.calls import Lineage, RunStopped, leaves_pending
+from forge.core.calls import PHASE_SHIFT, Lineage, RunStopped, leaves_pending
 from forge.core.errors import CallError, ErrorCode
 from forge.core.events import RunEvent
 from forge.core.formats import Row
@@ -20,9 +20,6 @@ from forge.steps.node import Node
 from forge.steps.record import StepReplies, facts_of
 from forge.templating.compiler import FORGE, Expression
 from forge.templating.values import SKIPPED, NeedsSkippedStep
-
-PHASE_SHIFT = 56
-"""A call's position has its phase above this bit."""
 
 
 class _Origin(NamedTuple):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from forge.call.budget import RAISING_THE_COST, Budget, Spending
 from forge.call.cache import ReplyCache
-from forge.call.caller import StoredCaller
+from forge.call.caller import CallNoter, StoredCaller
 from forge.call.scope import CallScope
 from forge.call.service import ModelService
 from forge.core.calls import StepGivenUp
@@ -125,10 +125,13 @@ class LocalControl:
 
 
 @contextmanager
-def stored_session(scope: CallScope, cache: ReplyCache, plugins: Plugins, may_fail: int) -> Iterator[Session]:
+def stored_session(
+    scope: CallScope, cache: ReplyCache, plugins: Plugins, may_fail: int, note_call: CallNoter | None = None
+) -> Iterator[Session]:
     caller, control = StoredCaller(scope, cache), LocalControl(scope, may_fail)
     with closing(Session(caller, control, observers_of(plugins, scope), _workers(scope))) as session:
         caller.emit = session.emit if session.observers else None
+        caller.note_call = note_call
         cache.store.on_failure = lambda: session.stop(CallError(ErrorCode.ABORTED, "the store failed"))
         yield session
 

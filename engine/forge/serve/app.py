@@ -22,6 +22,7 @@ from forge.serve import (
 )
 from forge.serve.errors import HttpError, error_response
 from forge.serve.host import HOST, KEY_VARIABLE, Host, keep_current
+from forge.serve.kept_runs import KeptRuns
 
 log = logging.getLogger("forge")
 _DRAIN_SECONDS = 30
@@ -43,19 +44,25 @@ async def listen(host: Host, address: str, port: int, signals: asyncio.Queue[int
     runner = web.AppRunner(_build_app(host), access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
     await runner.setup()
     try:
-        site = web.TCPSite(runner, address, port, backlog=limits.OPEN_REQUESTS)
-        try:
-            await site.start()
-        except OSError as error:
-            raise UsageError(f"cannot listen on {address}:{port}: {error.strerror}") from None
-        name, port = runner.addresses[0][:2]
-        log.info("Serving on http://%s:%d", f"[{name}]" if ":" in name else name, port)
+        site, origin = await start_site(runner, address, port)
+        log.info("Serving on %s", origin)
         signal = await signals.get()
         host.is_draining = True
         await site.stop()
         return 0 if await _drained(host, signals) else 128 + signal
     finally:
         await runner.cleanup()
+
+
+async def start_site(runner: web.AppRunner, address: str, port: int) -> tuple[web.TCPSite, str]:
+    """Also gives its URL."""
+    site = web.TCPSite(runner, address, port, backlog=limits.OPEN_REQUESTS)
+    try:
+        await site.start()
+    except OSError as error:
+        raise UsageError(f"cannot listen on {address}:{port}: {error.strerror}") from None
+    name, port = runner.addresses[0][:2]
+    return site, f"http://{f'[{name}]' if ':' in name else name}:{port}"
 
 
 async def _drained(host: Host, signals: asyncio.Queue[int]) -> bool:
@@ -72,12 +79,12 @@ def _build_app(host: Host) -> web.Application:
     app = web.Application(middlewares=[_guard], client_max_size=limits.REQUEST_BYTES)
     app[HOST] = host
     app.cleanup_ctx.append(_serving)
-    app.on_response_prepare.append(_add_security_headers)
+    app.on_response_prepare.append(add_security_headers)
     status_api.install(app)
     gateway.install(app)
     chat_api.install(app)
     console.install(app)
-    runs_api.install(app)
+    runs_api.install(app, KeptRuns(lambda: host.config.store_folder))
     runtime_api.install(app)
     return app
 
@@ -93,7 +100,7 @@ async def _serving(app: web.Application) -> AsyncIterator[None]:
 async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     host = request.app[HOST]
     try:
-        _check_caller(request, host.key)
+        check_caller(request, host.key)
         if request.method in _READS:
             return await handler(request)
         return await _within_limits(request, handler, host)
@@ -103,7 +110,7 @@ async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         return error_response(request, error)
 
 
-async def _add_security_headers(request: web.Request, response: web.StreamResponse) -> None:
+async def add_security_headers(request: web.Request, response: web.StreamResponse) -> None:
     for name, value in _SECURITY_HEADERS.items():
         response.headers.setdefault(name, value)
 
@@ -115,7 +122,7 @@ def _is_loopback(name: str) -> bool:
         return name == "localhost"
 
 
-def _check_caller(request: web.Request, key: str | None) -> None:
+def check_caller(request: web.Request, key: str | None) -> None:
     headers, authority = request.headers, request.host.lower()
     # A page can point its own name at this machine. With a key it gains nothing, so any name will do.
     if key is None and not _is_loopback(_name_in(authority)):

@@ -1,122 +1,126 @@
 """The console's routes for past and live runs."""
 
 import asyncio
-from contextlib import suppress
-from functools import lru_cache
-from pathlib import Path
+import re
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from aiohttp import web
-from msgspec import MsgspecError, json
+from aiohttp.typedefs import Handler
+from msgspec import json
 
-from forge.core import limits
-from forge.core.formats import RowFile
-from forge.core.summary import Summary
-from forge.results.gates import Verdict, verdict_of
-from forge.results.report import report_pieces
-from forge.serve.host import HOST
-from forge.store.history import ROWS, SUMMARY, FileId, RunRecord, records_in
+from forge.results.report import report_of
+from forge.results.report.pages import PAGE_ROWS, Pages
+from forge.serve.errors import HttpError
+from forge.serve.kept_runs import KeptRuns
 
-# A frame cannot send the key, so the console fetches a report and posts it to this empty page.
-# The sandbox cuts it off from the console and the key; the report's own policy then narrows this one.
-_FRAME = """<!doctype html><meta name="color-scheme" content="light dark"><script>
-addEventListener("message", ({ source, origin, data }) => {
-  if (source !== parent || origin !== location.origin) return;
-  document.open();
-  document.write(data);
-  document.close();
-});
-</script>"""
-_FRAME_POLICY = (
-    "sandbox allow-scripts; default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'self'"
-)
-_RERUN = "Run it again with --report; stored replies are reused."
-_UNREADABLE = (OSError, ValueError, MsgspecError)
+_STORY_CHARS = 2_000_000
+_MOST_SIDE_BY_SIDE = 2_000
+_NUMBER = re.compile(r"[-+]?([0-9]+\.?|[0-9]*\.[0-9]+)([eE][-+]?[0-9]+)?")
+_FLIP_FILTERS = {"flip", "broke", "fixed"}
+
+Params = dict[str, str]
+Route = Callable[[KeptRuns, str, Params], Any]
 
 
-def install(app: web.Application) -> None:
-    @lru_cache(2 * limits.RECORDED_RUNS)
-    def verdict(folder: Path) -> Verdict:
-        return verdict_of(_summary(folder))
+def install(app: web.Application, runs: KeptRuns) -> None:
+    def in_thread(route: Route) -> Handler:
+        def answer(params: Params) -> Any:
+            with runs.lock:
+                return route(runs, params.pop("id"), params)
 
-    def view(folder: Path, record: RunRecord) -> dict[str, Any]:
-        shown = _unjudged(record)
-        has_report = False
-        if record.exit_code is not None:
-            with suppress(*_UNREADABLE):
-                shown, has_report = verdict(folder), True
-        fields = ("pipeline", "rows", "started", "updated", "counts", "exit_code", "output")
-        return {
-            "id": folder.name,
-            "name": Path(record.pipeline).name,
-            "live": record.is_live,
-            "has_report": has_report,
-            **shown._asdict(),
-            **{name: getattr(record, name) for name in fields},
-        }
+        async def handle(request: web.Request) -> web.Response:
+            given = {name: value for name, value in request.query.items() if value}
+            result = await asyncio.to_thread(answer, given | dict(request.match_info))
+            return result if isinstance(result, web.Response) else _json(result)
 
-    async def listing(request: web.Request) -> web.Response:
-        store = request.app[HOST].config.store_folder
-        runs = await asyncio.to_thread(lambda: [view(*each) for each in records_in(store)])
-        body = json.encode({"store": str(store.absolute()), "runs": runs})
-        return web.Response(body=body, content_type="application/json")
+        return handle
 
+    async def listing(_: web.Request) -> web.Response:
+        return _json(await asyncio.to_thread(runs.listing))
+
+    async def closing(_: web.Application) -> AsyncIterator[None]:
+        yield
+        await asyncio.to_thread(runs.close)
+
+    app.cleanup_ctx.append(closing)
     app.router.add_get("/api/runs", listing)
-    app.router.add_get("/api/runs/{id}/report", _report)
-    app.router.add_get("/static/report-frame", _frame)
+    app.router.add_get("/api/runs/{id}", in_thread(_frame))
+    app.router.add_get("/api/runs/{id}/{view:rows|matrix|changes}", in_thread(_list))
+    app.router.add_get("/api/runs/{id}/rows/{row_id}", in_thread(_story))
+    app.router.add_get("/api/runs/{id}/report", in_thread(_report))
 
 
-def _unjudged(record: RunRecord) -> Verdict:
-    if record.is_live:
-        return Verdict("warn", "Running", "")
-    if record.error is not None:
-        return Verdict("bad", "Crashed", record.error)
-    if record.exit_code is not None:
-        return Verdict("warn", "Ended", f"It exited with {record.exit_code}; its summary cannot be read.")
-    return Verdict("bad", "Lost", "It was killed or is suspended. The same command resumes it.")
+def _json(value: Any) -> web.Response:
+    return web.Response(body=json.encode(value), content_type="application/json")
 
 
-def _summary(folder: Path) -> Summary:
-    return json.decode((folder / SUMMARY).read_bytes(), type=Summary)
+def _text(html: str) -> str:
+    """A file's name need not be UTF-8."""
+    return html.encode(errors="replace").decode()
 
 
-async def _frame(_: web.Request) -> web.Response:
-    headers = {"Content-Security-Policy": _FRAME_POLICY, "X-Frame-Options": "SAMEORIGIN"}
-    return web.Response(text=_FRAME, content_type="text/html", headers=headers)
+def _pages(runs: KeptRuns, id: str) -> Pages:
+    return Pages(runs.index(id), f"#/runs/{id}")
 
 
-async def _report(request: web.Request) -> web.Response:
-    page = await asyncio.to_thread(_page_of, request.app[HOST].config.store_folder, request.match_info["id"])
-    headers = {"Content-Security-Policy": "sandbox allow-scripts", "Cache-Control": "no-store"}
-    body = page.encode(errors="replace")
-    return web.Response(body=body, content_type="text/html", charset="utf-8", headers=headers)
+def _whole_number(name: str, text: str) -> int:
+    if not (text.isascii() and text.isdigit() and 0 < len(text) < 10 and int(text)):
+        raise HttpError(400, f"{name} must be a whole number from 1, not {text[:40]!r}")
+    return int(text)
 
 
-def _page_of(store: Path, run_id: str) -> str:
-    """The id comes from a caller, so it is looked up among the records and never made into a path."""
-    for folder, record in records_in(store):
-        if folder.name == run_id and record.exit_code is not None:
-            with suppress(*_UNREADABLE):
-                return _render(folder, record)
-    raise web.HTTPNotFound(text="there is no report of that run")
+def _frame(runs: KeptRuns, id: str, _: Params) -> dict[str, Any]:
+    pages = _pages(runs, id)
+    return {
+        "name": _text(pages.name),
+        "has_baseline": runs.index(id).run.baseline is not None,
+        "html": _text(pages.frame()),
+    }
 
 
-def _render(folder: Path, record: RunRecord) -> str:
-    summary, stamp = _summary(folder), record.rows_file
-    path = Path(stamp.path) if stamp else folder / ROWS
+def _list(runs: KeptRuns, id: str, query: Params) -> dict[str, Any]:
+    view, against = query.pop("view"), query.pop("against", None)
+    page = _whole_number("page", query.pop("page", "1"))
+    for name in query.keys() & {"least", "most"}:
+        if not _NUMBER.fullmatch(query[name]):
+            raise HttpError(400, f"{name} must be a number, not {query[name][:40]!r}")
+    index, pages, pairing = runs.index(id), _pages(runs, id), None
+    if index.absence:
+        raise HttpError(410, index.absence)
+    if view == "changes" or (view == "rows" and _FLIP_FILTERS & query.keys()):
+        phase = _whole_number("phase", query["phase"]) if "phase" in query else None
+        if (pairing := runs.pairing(id, against, phase)) is None:
+            raise HttpError(400, "Choose a run to compare this one with.")
+    found = index.find(pairing.table if pairing else "inputs" if view == "matrix" else "rows", query)
+    size = (
+        max(1, min(PAGE_ROWS, _MOST_SIDE_BY_SIDE // len(index.readers[1].names)))
+        if view == "matrix"
+        else PAGE_ROWS
+    )
+    ids = found[(page - 1) * size : page * size]
+    answer = {"total": len(found), "page_size": size, "ids": ids}
+    if pairing and view == "changes":
+        return answer | {
+            "html": _text(pages.changes(ids, pairing)),
+            "comparison": _text(pages.comparison(pairing, against)),
+        }
+    return answer | {"html": _text(pages.inputs(ids) if view == "matrix" else pages.rows(ids))}
 
-    def is_intact() -> bool:
-        status = path.stat()
-        return FileId.of(path, status) == stamp if stamp else status.st_size == record.copied_bytes
 
-    with suppress(*_UNREADABLE):
-        if is_intact():
-            page = "".join(report_pieces(summary, RowFile(path)))
-            if is_intact():  # Another run may have replaced it meanwhile.
-                return page
-    if stamp is None and record.copied_bytes is None:
-        cause = "they were too large to copy, and went to no JSONL file"
-    else:
-        cause = f"{path} has changed since this run" if path.exists() else f"{path} is gone"
-    return "".join(report_pieces(summary, f"The rows are not shown: {cause}. {_RERUN}"))
+def _story(runs: KeptRuns, id: str, query: Params) -> dict[str, Any]:
+    index, against = runs.index(id), query.get("against")
+    if index.absence:
+        raise HttpError(410, index.absence)
+    if (row := index.row(_whole_number("a row's id", query["row_id"]))) is None:
+        raise HttpError(404, "The run has no such row.")
+    pairing = runs.pairing(id, against, row.phase) if "changes" in query else None
+    old_index = runs.index(against) if pairing and against else None
+    return {"html": _text(_pages(runs, id).story(row, _STORY_CHARS, pairing, old_index))}
+
+
+def _report(runs: KeptRuns, id: str, _: Params) -> web.Response:
+    index = runs.index(id)
+    page = report_of(index, None if index.absence else runs.pairing(id, None))
+    headers = {"Content-Security-Policy": "sandbox allow-scripts"}
+    return web.Response(body=page, content_type="text/html", charset="utf-8", headers=headers)

@@ -30,6 +30,14 @@ from forge.templating.compiler import Expression
 
 FaultFinder = Callable[[StepContext, Any], Awaitable[str | None]]
 
+_AGAIN = "Reply again with only the corrected answer."
+_AGAIN_AS_JSON = "Reply again with only the corrected JSON."
+_AGAIN_AFTER_REVIEW = "Do the task, and reply again."
+
+
+def is_repair(message: Message) -> bool:
+    return message.role == "user" and message.content.endswith((_AGAIN, _AGAIN_AS_JSON, _AGAIN_AFTER_REVIEW))
+
 
 class Review(Struct, frozen=True):
     find_fault: FaultFinder
@@ -121,7 +129,12 @@ class ModelAsker(Struct):
         )
         turns = repairs = 0  # Counted here, since `replies` also gathers those of a review.
         while True:
-            reply = await session.caller.ask(request, route, how)
+            try:
+                reply = await session.caller.ask(request, route, how)
+            except CallError as error:
+                if error.reply is not None:
+                    replies.replies.append(error.reply)
+                raise
             replies.replies.append(reply)
             if listener:
                 listener.finish(reply)
@@ -138,12 +151,11 @@ class ModelAsker(Struct):
                         said = reply.text if len(reply.text) <= 200 else f"{reply.text[:200]}…"
                         message = f"{miss}, after {repairs} repairs. The last reply: {said!r}"
                         raise _Unusable(ErrorCode.INVALID_OUTPUT, message) from None
-                    wanted = "the corrected JSON" if schema else "the corrected answer"
                     # Servers refuse a conversation in which a tool call has no result.
                     answers = [
                         Message("tool", f"{miss}.", tool_call_id=call.id, is_error=True)
                         for call in reply.tool_calls
-                    ] or [Message("user", f"{miss}. Reply again with only {wanted}.")]
+                    ] or [Message("user", f"{miss}. {_AGAIN_AS_JSON if schema else _AGAIN}")]
                 else:
                     # The review's replies join these, so that they are dropped with it if it is asked again.
                     if not (
@@ -153,9 +165,7 @@ class ModelAsker(Struct):
                     if not review.send_back or repairs == self.repairs:
                         raise _Unusable(ErrorCode.STEP, fault)
                     answers = [
-                        Message(
-                            "user", f"That will not do, as {fault.rstrip('.')}. Do the task, and reply again."
-                        )
+                        Message("user", f"That will not do, as {fault.rstrip('.')}. {_AGAIN_AFTER_REVIEW}")
                     ]
                 repairs += 1
                 replies.repairs += 1

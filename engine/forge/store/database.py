@@ -189,10 +189,14 @@ def is_on_network(path: Path) -> bool:
     return bool(_NETWORK_TYPES.fullmatch(next((types[each] for each in path.parents if each in types), "")))
 
 
+def make_private_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (folder / ".gitignore").write_bytes(b"*\n")
+
+
 def create_private(file: Path) -> None:
     """Make a file of the store's folder, if it is not there, for this user alone."""
-    if not file.parent.is_dir():
-        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (file.parent / ".gitignore").write_bytes(b"*\n")
+    make_private_folder(file.parent)
     if not file.exists():  # Closing a file drops this process's locks on it.
         file.touch(mode=0o600)

@@ -5,7 +5,7 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
@@ -14,13 +14,14 @@ from msgspec import MsgspecError, Struct, json
 
 from forge.core import limits
 from forge.core.errors import SetupError
-from forge.core.formats import RowFile
 from forge.core.summary import ModelUse, Summary
+from forge.store.database import make_private_folder
 
 log = logging.getLogger("forge")
 
-VERSION = 1
-RECORD, SUMMARY, ROWS = "record.json", "summary.json", "rows.jsonl"
+VERSION = 2
+RECORD, SUMMARY = "record.json", "summary.json"
+VERSION_1_ROWS = "rows.jsonl"
 LOST_AFTER_SECONDS = 20
 _BEAT_SECONDS = 1
 
@@ -67,10 +68,12 @@ class RunRecord(Struct, kw_only=True):
     error: str | None = None
     """Set if it ended without one."""
     output: str | None = None
-    copied_bytes: int | None = None
-    """Set if the rows were copied beside the record."""
+    marks: list[str] = []
+    """What sets it apart from a plain run of the whole input, such as `--limit 5`."""
     rows_file: FileId | None = None
-    """Else the output that holds them, if one does."""
+    """The output as it was written. Version 1 kept large rows only there."""
+    copied_bytes: int | None = None
+    """Set if version 1 copied the rows beside the record."""
 
     @property
     def has_ended(self) -> bool:
@@ -88,15 +91,37 @@ def records_in(store_folder: Path) -> Iterator[tuple[Path, RunRecord]]:
             yield folder, record
 
 
+def record_named(store_folder: Path, name: str) -> tuple[Path, RunRecord] | None:
+    """The name may come from a caller, so it is looked up among the records and never made into a path."""
+    folder = next((each for each in _folders(store_folder) if each.name == name), None)
+    return (folder, record) if folder and (record := _read(folder)) else None
+
+
 def drop_copied_rows(store_folder: Path, pipeline: Path | None) -> None:
     """Of every pipeline, if none is given. Names are compared, as the store may have moved since a run."""
     for folder in _folders(store_folder):
         record = _read(folder)
         if pipeline is None or record is None or Path(record.pipeline).name == pipeline.name:
-            try:
-                (folder / ROWS).unlink(missing_ok=True)
-            except OSError as error:
-                raise SetupError(f"cannot delete {folder / ROWS}: {error.strerror}") from None
+            for file in _bulk_of(folder):
+                try:
+                    file.unlink(missing_ok=True)
+                except OSError as error:
+                    raise SetupError(f"cannot delete {file}: {error.strerror}") from None
+
+
+def _bulk_of(folder: Path) -> list[Path]:
+    """The files that hold a run's rows and calls."""
+    return list(folder.glob("*.jsonl*"))
+
+
+def _make_room(store_folder: Path, newest: Path) -> None:
+    """The oldest runs lose their rows and calls. The one that has just ended never does."""
+    size = 0
+    for folder in sorted(_folders(store_folder), key=lambda folder: folder != newest):
+        files = _bulk_of(folder)
+        size += sum(file.stat().st_size for file in files)
+        for file in files if size > limits.RECORDED_BYTES and folder != newest else ():
+            file.unlink(missing_ok=True)
 
 
 def _folders(store_folder: Path) -> list[Path]:
@@ -108,7 +133,7 @@ def _read(folder: Path) -> RunRecord | None:
         record = json.decode((folder / RECORD).read_bytes(), type=RunRecord)
     except OSError, ValueError, MsgspecError:
         return None
-    return record if record.version == VERSION else None
+    return record if record.version <= VERSION else None
 
 
 class Recorder:
@@ -120,10 +145,13 @@ class Recorder:
         self._over = threading.Event()
         self._beats: threading.Thread | None = None
 
-    def begin(self, store_folder: Path, pipeline: Path | None, rows: int) -> None:
+    def begin(self, store_folder: Path, pipeline: Path | None, rows: int, marks: Sequence[str]) -> None:
         with _harmless():
             now, name = time.time(), str(pipeline.absolute()) if pipeline else ""
-            self._record = RunRecord(pipeline=name, rows=rows, started=now, updated=now, counts=Counts())
+            self._record = RunRecord(
+                pipeline=name, rows=rows, started=now, updated=now, counts=Counts(), marks=list(marks)
+            )
+            make_private_folder(store_folder)
             self._folder = store_folder / "runs" / f"{time.time_ns()}-{os.urandom(3).hex()}"
             self._folder.mkdir(mode=0o700, parents=True)
             self._save()
@@ -137,19 +165,20 @@ class Recorder:
         if self._beats is not None:
             self._record.rows = rows
 
-    def finish(self, summary: Summary, rows: RowFile, output: FileId | None) -> None:
-        """Few rows are copied. Many are left to the output, if that is the same JSONL."""
+    def finish(self, summary: Summary, files: Path, output: FileId | None) -> None:
+        """Takes over what is in `files`, the folder of a RunFiles."""
         if not self._stop_beating():
             return
         record = self._record
         with _harmless():
-            if (size := rows.path.stat().st_size) <= limits.RECORDED_ROWS_BYTES:
-                shutil.copyfile(rows.path, self._folder / ROWS)
-                record.copied_bytes = size
-            elif output and output.size == size and output.path.lower().endswith((".jsonl", ".ndjson")):
-                record.rows_file = output
+            for file in files.iterdir():
+                # A rename makes it appear whole, though the move may be a copy.
+                Path(shutil.move(file, self._folder / "moving.tmp")).replace(self._folder / file.name)
         with _harmless():
-            record.exit_code, record.output = summary.exit_code, summary.output
+            (self._folder / "moving.tmp").unlink(missing_ok=True)
+            _make_room(self._folder.parent.parent, self._folder)
+        with _harmless():
+            record.exit_code, record.output, record.rows_file = summary.exit_code, summary.output, output
             (self._folder / SUMMARY).write_bytes(json.encode(summary))
         with _harmless():
             self._save()

@@ -1,171 +1,167 @@
-"""The report's rows: one pass counts their tokens and chooses those to list, which are then cut to fit."""
+"""One row as the pages see it: its results, and the tags by which it is found.
 
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator
-from itertools import chain, islice, zip_longest
+A tag is a filter that the row meets, such as `check=polite`. A row's tags are one query string, so that
+the console's index and the script of a report find the same rows without knowing what a filter means.
+"""
+
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from string import ascii_uppercase
 from typing import Any, Literal
+from urllib.parse import quote
 
-from msgspec import Struct, field, json
+from msgspec import Struct, convert, json
 
-from forge.core.formats import RowFile
-from forge.core.text import one_line
+from forge.core.summary import Summary
+from forge.plugins import Plugins
+from forge.results.scores import label_text
 from forge.results.text import combination_finder
 
-_MOST_ROWS = 1_000
-Outcome = Literal["failed", "missed", "pending", "ok"]
-"""`missed` is a row that was answered, and failed a check."""
-_PAGE_CHARS = 3_000_000
-_CELL_CHARS = 20_000
-_MOST_CELLS = 100
-_PREVIEW_CHARS = 160
-_MARKUP_CHARS = 100
-"""What a cell costs the page besides its value."""
+OUTCOMES = {
+    "failed": "Failed",
+    "missed": "Failed check",
+    "wrong": "Wrong",
+    "pending": "Pending",
+    "ok": "Passed",
+}
+"""Worst first. `wrong` is a row whose only fault is a prediction that is not the expected one."""
+TAG_CHARS = 200
 
 
-class _RowError(Struct):
+class RowError(Struct):
     step: str | None
     code: str
     message: str
 
 
-class _StepEntry(Struct):
-    model: str
-    endpoint: str
-    input_tokens: int | None
-    output_tokens: int | None
+class StepEntry(Struct):
+    model: str = ""
+    endpoint: str = ""
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    usd: float | None = None
     fallback_from: str | None = None
     repairs: int = 0
 
 
+class Labels(Struct):
+    predicted: Any
+    expected: Any
+
+
 class Facts(Struct):
+    """A row's `_forge`."""
+
     row: int
     status: Literal["ok", "failed", "pending"]
-    error: _RowError | None
+    error: RowError | None
     checks: dict[str, bool | None]
     matrix: dict[str, Any]
-    steps: dict[str, _StepEntry]
-    scores: dict[str, Any] = {}
-
-    @property
-    def missed(self) -> tuple[str, ...]:
-        return tuple([name for name, passed in self.checks.items() if passed is False])
-
-    @property
-    def outcome(self) -> Outcome:
-        return "missed" if self.status == "ok" and self.missed else self.status
+    steps: dict[str, StepEntry]
+    scores: dict[str, bool | int | float | Labels | None] = {}
+    slices: dict[str, Any] = {}
+    exploded_from: int | None = None
 
 
-class _Line(Struct):
-    """Decoding to this skips the cells, however large they are."""
-
-    facts: Facts = field(name="_forge")
-
-
-class _Chosen(Struct):
+class ReadRow(Struct):
+    id: int
+    phase: int
     combination: int
+    cells: dict[str, Any]
     facts: Facts
-    line: bytes
-
-
-class RowScan:
-    def __init__(self, rows: RowFile, matrices: list[dict[str, Any]]) -> None:
-        self.outcomes: Counter[Outcome] = Counter()
-        # By step and model: how many rows took each number of tokens. None is a number that was not given.
-        self.input_tokens: defaultdict[tuple[str, str], Counter[int | None]] = defaultdict(Counter)
-        self.output_tokens: defaultdict[tuple[str, str], Counter[int | None]] = defaultdict(Counter)
-        self._rows = rows
-        self._decode = json.Decoder(_Line).decode
-        self._kinds: defaultdict[Outcome, defaultdict[Hashable, list[tuple[int, int]]]]
-        self._kinds = defaultdict(lambda: defaultdict(list))
-        offset, combination_of = 0, combination_finder(matrices)
-        with rows.path.open("rb") as lines:
-            for line in lines:
-                facts = self._decode(line).facts
-                self._add(facts, offset, combination_of(facts.matrix))
-                offset += len(line)
-
-    def _add(self, facts: Facts, offset: int, combination: int) -> None:
-        outcome = facts.outcome
-        self.outcomes[outcome] += 1
-        for step, entry in facts.steps.items():
-            self.input_tokens[step, entry.model][entry.input_tokens] += 1
-            self.output_tokens[step, entry.model][entry.output_tokens] += 1
-        cause = (facts.error.step, facts.error.code) if facts.error else facts.missed
-        alike = self._kinds[outcome][combination, cause]
-        if len(alike) < _MOST_ROWS:
-            alike.append((offset, combination))
+    results: dict[str, bool | None]
+    """For each check, and each score that is right or wrong: whether it is right. None leaves it out."""
+    tags: str = ""
 
     @property
-    def listed(self) -> int:
-        return min(self.outcomes.total(), _MOST_ROWS)
-
-    def chosen(self) -> Iterator[_Chosen]:
-        """The rows to list, worst first. Kinds take turns, so none crowds out a rare one."""
-        order: tuple[Outcome, ...] = ("failed", "missed", "pending", "ok")
-        ranked = chain(self._in_turns("failed", "missed"), self._in_turns("pending"), self._in_turns("ok"))
-        picks = sorted(islice(ranked, _MOST_ROWS), key=lambda pick: (order.index(pick[0]), pick[1]))
-        with self._rows.path.open("rb") as lines:
-            for _, offset, combination in picks:
-                lines.seek(offset)
-                line = lines.readline()
-                yield _Chosen(combination, self._decode(line).facts, line)
-
-    def _in_turns(self, *outcomes: Outcome) -> Iterable[tuple[Outcome, int, int]]:
-        queues = [
-            [(outcome, *row) for row in alike]
-            for outcome in outcomes
-            for alike in self._kinds[outcome].values()
-        ]
-        return filter(None, chain.from_iterable(zip_longest(*queues)))
-
-
-class Cell(Struct):
-    name: str
-    text: str
-    cut: int
-    """How many characters were left off."""
-    is_json: bool
-
-
-class ListedRow(Struct):
-    combination: int
-    facts: Facts
-    error: Cell | None
-    cells: list[Cell]
-    cells_cut: int
+    def missed(self) -> list[str]:
+        return [name for name, passed in self.facts.checks.items() if passed is False]
 
     @property
-    def preview(self) -> str:
-        return one_line("  ·  ".join(cell.text[:_PREVIEW_CHARS] for cell in self.cells[:6]), _PREVIEW_CHARS)
+    def labels(self) -> dict[str, Labels]:
+        scores = self.facts.scores.items()
+        return {name: each for name, each in scores if type(each) is Labels and each.expected is not None}
+
+    @property
+    def numbers(self) -> dict[str, float]:
+        scores = self.facts.scores.items()
+        return {f"{name}: number": each for name, each in scores if type(each) is float or type(each) is int}
+
+    @property
+    def outcome(self) -> str:
+        if self.facts.status != "ok" or False not in self.results.values():
+            return self.facts.status
+        if self.missed:
+            return "missed"
+        return "ok" if all(self.results[name] for name in self.labels) else "wrong"
 
 
-def listed_rows(scan: RowScan) -> Iterator[ListedRow]:
-    for chosen in scan.chosen():
-        yield _listed(chosen, _PAGE_CHARS // scan.listed)
+@lru_cache(4096)
+def tag(name: str, value: object) -> str:
+    return f"{name}={quote(str(value)[:TAG_CHARS], safe=':', errors='replace')}&"
 
 
-def _listed(chosen: _Chosen, allowance: int) -> ListedRow:
-    values: dict[str, Any] = json.decode(chosen.line)
-    del values["_forge"]
-    names = list(values)
-    most = min(_MOST_CELLS, allowance // _MARKUP_CHARS)
-    # Steps come last, so a row that is too wide loses its middle.
-    kept = names if len(names) <= most else names[: most // 2] + names[-(most // 2) :]
-    cells = [_cell(name, values[name]) for name in kept]
-    error = _cell("error", chosen.facts.error.message) if chosen.facts.error else None
-    _share([*cells, error] if error else cells, allowance)
-    return ListedRow(chosen.combination, chosen.facts, error, cells, len(names) - len(kept))
+def joined(tags: Iterable[str]) -> str:
+    """Each tag then has an & on both sides."""
+    return "&" + "".join(tags)
 
 
-def _cell(name: str, value: Any) -> Cell:
-    if isinstance(value, str):
-        return Cell(name, value, 0, is_json=False)
-    return Cell(name, json.format(json.encode(value)).decode(), 0, is_json=True)
+def cause_name(step: str | None, code: str) -> str:
+    return f"{code} in {step}" if step else code
 
 
-def _share(cells: list[Cell], allowance: int) -> None:
-    """Short cells stay whole, and long ones share what is left."""
-    for place, cell in enumerate(sorted(cells, key=lambda cell: len(cell.text))):
-        size = min(len(cell.text), allowance // (len(cells) - place), _CELL_CHARS)
-        cell.text, cell.cut = cell.text[:size], len(cell.text) - size
-        allowance -= size
+class RowReader:
+    """Reads the rows of one phase."""
+
+    def __init__(self, summary: Summary, phase: int) -> None:
+        self.phase = phase
+        count = len(summary.combinations)
+        self.names = list(ascii_uppercase[:count]) if count <= 26 else [str(n + 1) for n in range(count)]
+        """What each combination is called."""
+        self._combination_of = combination_finder([each.matrix for each in summary.combinations])
+        scores = [score for each in summary.combinations for score in each.scores]
+        self._good = {each.name: each.max is None or each.min is not None for each in scores if each.is_share}
+        self._with_confusion = {each.name for each in scores if each.confusion}
+        self._is_right = Plugins().builtin("aggregates", "accuracy")().per_row
+
+    def read(self, id: int, line: bytes, *, is_own: bool = True) -> ReadRow:
+        """Another run's row is judged as this run's are."""
+        cells = json.decode(line)
+        facts = convert(cells.pop("_forge", None), Facts)
+        results = facts.checks.copy()
+        for name, score in facts.scores.items():
+            if type(score) is Labels:
+                if score.expected is not None:
+                    results[name] = bool(self._is_right((score.predicted, score.expected)))
+            elif type(score) is bool or (score is None and name in self._good):
+                results[name] = score is self._good.get(name, True)
+        return ReadRow(
+            id, self.phase, self._combination_of(facts.matrix) if is_own else 0, cells, facts, results
+        )
+
+    def tags(self, row: ReadRow) -> Iterator[str]:
+        facts = row.facts
+        yield tag("phase", self.phase)
+        yield tag("combination", self.names[row.combination])
+        yield tag("outcome", row.outcome)
+        if facts.status == "failed" and facts.error:
+            yield tag("cause", cause_name(facts.error.step, facts.error.code))
+        for name in row.missed:
+            yield tag("check", name)
+        if any([entry.fallback_from for entry in facts.steps.values()]):  # noqa: C419
+            yield tag("outcome", "fallback")
+        if any([entry.repairs for entry in facts.steps.values()]):  # noqa: C419
+            yield tag("outcome", "repaired")
+        for name, score in facts.scores.items():
+            if type(score) is Labels and score.expected is not None:
+                yield tag("score", f"{name}: {'right' if row.results[name] else 'wrong'}")
+                if name in self._with_confusion:
+                    yield tag("expected", f"{name}: {label_text(score.expected)}")
+                    if score.predicted is not None:
+                        yield tag("predicted", f"{name}: {label_text(score.predicted)}")
+            elif type(score) is bool:
+                yield tag("score", f"{name}: {str(score).lower()}")
+            else:
+                yield tag("score", f"{name}: {'number' if isinstance(score, int | float) else 'missing'}")
+        for source, value in facts.slices.items():
+            yield tag("slice", f"{source}: {label_text(value)}")

@@ -7,7 +7,6 @@ from aiohttp import web
 from forge.results import report
 
 STATIC = Path(__file__).with_name("static")
-TOKENS = Path(report.__file__).with_name("static") / "tokens.css"
 # Not `mimetypes`: a browser refuses a module whose type the system's table has wrong.
 TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 HEADERS = {
@@ -21,11 +20,13 @@ HEADERS = {
 }
 
 
-def install(app: web.Application) -> None:
-    files = {path.name: path for path in (*STATIC.iterdir(), TOKENS) if path.suffix in TYPES}
+def install(app: web.Application, home: str = "index.html") -> None:
+    files = {
+        path.name: path for path in (*STATIC.iterdir(), *report.STATIC.iterdir()) if path.suffix in TYPES
+    }
 
     async def send(request: web.Request) -> web.FileResponse:
-        if not (path := files.get(request.match_info.get("name", "index.html"))):
+        if not (path := files.get(request.match_info.get("name", home))):
             raise web.HTTPNotFound
         return web.FileResponse(
             path, headers=HEADERS | {"Content-Type": f"{TYPES[path.suffix]}; charset=utf-8"}

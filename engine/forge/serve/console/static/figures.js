@@ -25,3 +25,10 @@ export const figures = (values) =>
   h("dl", { class: "figures" }, Object.entries(values).map(([label, value]) => h("div", {}, h("dt", {}, label), h("dd", {}, value))));
 
 export const dot = (tone) => h("span", { class: `dot ${tone}`, "aria-hidden": "true" });
+
+export const clock = (time) => new Date(time * 1000).toLocaleTimeString([], { timeStyle: "short" });
+
+export function day(time) {
+  const date = new Date(time * 1000);
+  return date.toDateString() === new Date().toDateString() ? "Today" : date.toLocaleDateString([], { dateStyle: "full" });
+}

@@ -1,20 +1,24 @@
-// The Runs page: #/runs lists them, and #/runs/ID shows the report of one.
-import { api, request } from "./api.js";
+// The Runs page: #/runs lists them, and #/runs/ID shows one.
+import { api } from "./api.js";
 import { badge, empty, fill, h, notice, stylesheet } from "./dom.js";
-import { compact, counted, dot, duration, figures, number } from "./figures.js";
+import { clock, compact, counted, day, dot, duration, figures, number } from "./figures.js";
 import { patch, poll } from "./live.js";
+import { showRun } from "./run.js";
 
 await Promise.all([stylesheet("figures.css"), stylesheet("runs.css")]);
 
+// The list's address, with its filter, for the way back from a run.
+let listAddress = "#/runs";
+
 export function mount(element) {
   let leave = () => {};
-  let opened;
+  let opened = null;
   function route() {
-    const [, page, id] = location.hash.split("/");
-    if (page !== "runs") return;
+    const [, page = "runs", id = ""] = location.hash.split("?")[0].split("/");
+    if (page !== "runs" || (id && id === opened)) return;
     leave();
     element.classList.toggle("reading", Boolean(id));
-    leave = id ? showReport(element, id) : showList(element, opened);
+    leave = id ? showRun(element, id, listAddress) : showList(element, opened);
     opened = id;
   }
   addEventListener("hashchange", route);
@@ -30,13 +34,21 @@ function showList(element, cameFrom) {
   const place = h("p", { class: "muted small wrap" });
   const fault = h("div", { class: "slot" });
   const body = h("div", { class: "sections" });
-  const filter = h("input", { type: "search", "aria-label": "Filter runs", placeholder: "Filter by name or outcome", oninput: draw });
+  const filter = h("input", { type: "search", "aria-label": "Filter runs", placeholder: "Filter by name or outcome", oninput: onFilter });
+  filter.value = new URLSearchParams(location.hash.split("?")[1]).get("filter") ?? "";
+  listAddress = location.hash || "#/runs";
   fill(element, h("header", { class: "row spread" }, h("div", { class: "wrap" }, h("h1", {}, "Runs"), place), filter), fault, body);
+
+  function onFilter() {
+    listAddress = filter.value ? `#/runs/?${new URLSearchParams({ filter: filter.value })}` : "#/runs";
+    history.replaceState(null, "", listAddress);
+    draw();
+  }
 
   function draw() {
     if (!runs) return;
     const words = filter.value.toLowerCase().split(/\s+/);
-    const found = runs.filter((run) => words.every((word) => `${run.name} ${run.title}`.toLowerCase().includes(word)));
+    const found = runs.filter((run) => words.every((word) => `${run.name} ${run.title} ${run.marks}`.toLowerCase().includes(word)));
     const live = found.filter((run) => run.live);
     const days = Map.groupBy(found.filter((run) => !run.live), (run) => day(run.started));
     patch(
@@ -67,7 +79,7 @@ const section = (title, content) => h("section", { class: "stack", "data-key": t
 const noRuns = () =>
   empty("No runs yet", "Start one with ", h("code", {}, "forge run pipeline.yaml"), ". It shows here if it shares this store folder.");
 
-function liveCard({ id, name, pipeline, rows, started, updated, counts }) {
+function liveCard({ id, name, marks, pipeline, rows, started, updated, counts }) {
   const seconds = updated - started;
   return h(
     "article",
@@ -75,7 +87,7 @@ function liveCard({ id, name, pipeline, rows, started, updated, counts }) {
     h(
       "div",
       { class: "row spread" },
-      h("h3", { class: "wrap", title: pipeline }, dot("accent"), name),
+      h("h3", { class: "wrap", title: pipeline }, dot("accent"), name, marked(marks)),
       h("span", { class: "muted" }, h("b", {}, number(counts.done)), ` of ${counted(rows, "row")}`),
     ),
     h("progress", { class: "meter", max: rows, value: counts.done, "aria-label": `Rows of ${name}` }),
@@ -99,52 +111,15 @@ function pastRow(run) {
     "li",
     { class: "past-run", "data-key": run.id },
     h("div", { class: "outcome" }, badge(run.title, run.tone)),
-    h("div", { class: "what wrap" }, h("h3", { title: run.pipeline }, name), h("p", { class: "muted small" }, run.reason)),
+    h("div", { class: "what wrap" }, h("h3", { title: run.pipeline }, name, marked(run.marks)), h("p", { class: "muted small" }, run.reason)),
     pair(rows, counts.failed ? h("span", { class: "failures" }, `${number(counts.failed)} failed`) : "none failed"),
     pair(counted(counts.calls, "call"), spent.filter(Boolean).join(" · ") || `${compact(counts.tokens)} tokens`),
     pair(clock(run.started), duration(run.updated - run.started)),
   );
 }
 
+const marked = (marks) => marks.map((mark) => [" ", badge(mark)]);
+
 const pair = (first, second) => h("div", { class: "pair" }, h("span", {}, first), h("span", { class: "muted small" }, second));
 
 const dollars = (usd) => (usd > 0 && usd < 0.01 ? "<$0.01" : `$${usd.toFixed(2)}`);
-
-const clock = (time) => new Date(time * 1000).toLocaleTimeString([], { timeStyle: "short" });
-
-function day(time) {
-  const date = new Date(time * 1000);
-  return date.toDateString() === new Date().toDateString() ? "Today" : date.toLocaleDateString([], { dateStyle: "full" });
-}
-
-function showReport(element, id) {
-  const abort = new AbortController();
-  const back = h("a", { class: "button", href: "#/runs" }, "← All runs");
-  const when = h("span", { class: "muted small when" });
-  const tools = h("div", { class: "row tools" }, back, when);
-  const stage = h("div", { class: "stage" }, h("p", { class: "empty", role: "status" }, "Making the report…"));
-  fill(element, tools, stage);
-  back.focus();
-
-  async function load() {
-    const { signal } = abort;
-    const page = await (await request(`/api/runs/${encodeURIComponent(id)}/report`, { signal })).text();
-    const run = (await api("/api/runs", { signal })).runs.find((each) => each.id === id);
-    const frame = h("iframe", { title: "Report", sandbox: "allow-scripts", src: "/static/report-frame" });
-    // A sandboxed frame has no origin to name.
-    frame.addEventListener("load", () => frame.contentWindow.postMessage(page, "*"), { once: true });
-    fill(stage, frame);
-    fill(when, run && `${day(run.started)}, ${clock(run.started)}`);
-    tools.append(h("button", { onclick: () => save(page, `report-${id}.html`) }, "Download"));
-  }
-
-  load().catch((error) => fill(stage, notice(error.message)));
-  return () => abort.abort();
-}
-
-function save(page, name) {
-  // Not text/html: opened in a tab, it would share the console's origin.
-  const href = URL.createObjectURL(new Blob([page], { type: "application/octet-stream" }));
-  h("a", { href, download: name }).click();
-  URL.revokeObjectURL(href);
-}

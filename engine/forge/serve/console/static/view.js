@@ -1,0 +1,4 @@
+// `forge view`: the Runs page, with no other.
+import { mount } from "./runs.js";
+
+mount(document.querySelector(".page"));
