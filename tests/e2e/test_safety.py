@@ -1,6 +1,7 @@
 """Keys stay secret, data stays text, and nothing that is stale or impossible is believed."""
 
 import json
+from compression import zstd
 import os
 import pty
 import urllib.error
@@ -64,9 +65,13 @@ def plant(fake_server, pipeline, write, monkeypatch):
     return plant
 
 
+def content_of(path):
+    return zstd.decompress(path.read_bytes()) if path.suffix == ".zst" else path.read_bytes()
+
+
 def files_with(mark, folder):
     files = (path for path in folder.rglob("*") if path.is_file())
-    return {path.name for path in files if mark.encode() in path.read_bytes()} - {".env", "registry.json"}
+    return {path.name for path in files if mark.encode() in content_of(path)} - {".env", "registry.json"}
 
 
 @pytest.mark.parametrize(
@@ -90,7 +95,7 @@ def test_a_key_is_in_nothing_that_is_written(plant, run_forge, tmp_path, place, 
         result = run_forge(*name.split(), "pipeline.yaml", *args, env={"GITHUB_STEP_SUMMARY": "page.md"})
         assert result.exit_code in (0, 3), result.stderr
         assert MARK not in result.stdout + result.stderr
-    assert files_with("you sent *** as ?key=***", tmp_path) >= {"out.jsonl", "j.xml", "page.md", "rows.jsonl"}
+    assert files_with("you sent *** as ?key=***", tmp_path) >= {"out.jsonl", "j.xml", "page.md", "rows-1.jsonl.zst", "calls.jsonl.zst"}
     assert "--shard" in options or "export.partial.csv" in files_with("***", tmp_path)
     assert not files_with(MARK, tmp_path)
 
@@ -210,7 +215,7 @@ def test_a_bad_command_line_leaves_no_earlier_success(run, run_forge, tmp_path, 
 def test_a_pruned_reply_is_nowhere_in_the_store_folder(run, run_forge, fake_server, tmp_path):
     run("steps: {a: {prompt: Hi}}", fake_server(MARK))
     run_forge("store", "prune", "pipeline.yaml", "--older-than", 0, "--dry-run")
-    assert "rows.jsonl" in files_with(MARK, tmp_path)
+    assert files_with(MARK, tmp_path) >= {"rows-1.jsonl.zst", "calls.jsonl.zst"}
     run_forge("store", "prune", "pipeline.yaml", "--older-than", 0)
     assert not files_with(MARK, tmp_path)
 
