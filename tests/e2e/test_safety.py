@@ -1,11 +1,11 @@
 """Keys stay secret, data stays text, and nothing that is stale or impossible is believed."""
 
 import json
-from compression import zstd
 import os
 import pty
 import urllib.error
 import urllib.request
+from compression import zstd
 from urllib.parse import quote
 
 import pytest
@@ -95,7 +95,13 @@ def test_a_key_is_in_nothing_that_is_written(plant, run_forge, tmp_path, place, 
         result = run_forge(*name.split(), "pipeline.yaml", *args, env={"GITHUB_STEP_SUMMARY": "page.md"})
         assert result.exit_code in (0, 3), result.stderr
         assert MARK not in result.stdout + result.stderr
-    assert files_with("you sent *** as ?key=***", tmp_path) >= {"out.jsonl", "j.xml", "page.md", "rows-1.jsonl.zst", "calls.jsonl.zst"}
+    assert files_with("you sent *** as ?key=***", tmp_path) >= {
+        "out.jsonl",
+        "j.xml",
+        "page.md",
+        "rows-1.jsonl.zst",
+        "calls.jsonl.zst",
+    }
     assert "--shard" in options or "export.partial.csv" in files_with("***", tmp_path)
     assert not files_with(MARK, tmp_path)
 

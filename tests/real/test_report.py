@@ -48,7 +48,10 @@ def test_tokens_and_cost_are_the_servers_own_even_for_a_cut_reply(address, run, 
     result = run(PIPELINE.format(rows=rows, url=address.url), None, "--report", "report.html")
     assert result.rows[1]["_forge"]["error"]["code"] == "TRUNCATED"
 
-    text, counts = words((tmp_path / "report.html").read_text()), [own_counts(address, each) for each in QUESTIONS]
+    text, counts = (
+        words((tmp_path / "report.html").read_text()),
+        [own_counts(address, each) for each in QUESTIONS],
+    )
     for read, written in counts:
         assert f"{read} tokens in, {written} out · ${read / 1000 + written / 250:.4f}" in text
     read, written = map(sum, zip(*counts, strict=True))
