@@ -12,7 +12,7 @@ from forge.testing import Answer, Failure, ToolCall
 
 ASK = "input: rows.jsonl\nmax_failed_rows: 100%\nsteps: {reply: {prompt: '{{ text }}'}}\n"
 MARKUP = "<img src=x id=planted>&amp;"
-LONG = "Sort this message into one of the intents of a bank, and think of what its writer needs. "
+LONG = "Sort this message into one of the intents of a bank, and think of what its writer needs. " * 7
 MATRIX = f"""
 input: rows.jsonl
 output: out.jsonl
@@ -81,9 +81,9 @@ def test_a_matrix_stands_side_by_side_with_its_costs_and_full_prompts(labeller, 
     text = viewer.overview(id)
     assert "intent: B is better than A" in text
     assert "B beats A on 40 inputs A beats B on 2 inputs" in text
-    assert f"{LONG}Be very careful ." in text
+    assert f"{LONG}Be very careful ." in re.sub(r"\d+ characters alike ", "", text)
     costs = [each["usd"] for each in json.loads((tmp_path / "s.json").read_text())["combinations"]]
-    assert f"Cost $0.00 ${sum(costs):.2f} with the reused replies" in text
+    assert f"Cost $0.00 ${sum(costs):,.2f} with the reused replies" in text
     assert all(f"Cost ${cost:.2f} Tokens" in text for cost in costs)
 
 
@@ -144,6 +144,32 @@ def test_a_story_outlasts_an_edit_and_fresh_replies_and_any_two_runs_compare(fak
     assert "Sent for reply Old User: a New User: Now a" in viewer.story(new, 3, changes=1, against=old)
     with pytest.raises(LookupError, match="Choose a run"):
         viewer.find(new, "changes")
+
+
+def test_a_story_has_apps_vectors_images_turns_and_samples(fake_server, write, run, view):
+    server = fake_server(lambda call: f"re {call.prompt}", routes={"POST /ask": {"said": "pong"}})
+    write("dot.png", b"\x89PNG\r\n\x1a\n" + b"pixels" * 100)
+    text = f"""
+    input: [{{text: ping}}]
+    endpoints:
+      main: {{url: "{server.url}", model: fake}}
+      app: {{api: http, url: "{server.url}"}}
+    steps:
+      asked: {{uses: http, with: {{endpoint: app, method: POST, path: /ask, json: {{q: "{{{{ text }}}}"}}}}}}
+      vector: {{embed: "{{{{ text }}}}", model: fake}}
+      seen: {{prompt: Look, images: dot.png}}
+      talk: {{turns: "['one', 'two']"}}
+      drawn: {{prompt: Draw, samples: 2}}
+    """
+    result = run(text)
+    assert result.exit_code == 0, result.stderr
+    viewer = Viewer(view())
+    story = viewer.story(viewer.ids()[0], 1)
+    assert 'User POST /ask {"q":"ping"} Reply {"said":"pong"} app' in story
+    assert re.search(r"User ping Reply fake on main Value \[", story)
+    assert "User Look With 1 image, not kept Reply re Look" in story
+    assert re.search(r"User one Reply re one fake on main [^A-Z]* User two Reply re two", story)
+    assert "2 of 2 · sample 2 User Draw" in story
 
 
 def test_each_phase_has_its_rows_and_calls(fake_server, write, run, view):

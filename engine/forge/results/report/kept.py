@@ -1,5 +1,6 @@
 """A run that has ended, and where its rows and calls can be read."""
 
+import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -13,7 +14,7 @@ from forge.store.run_files import BASELINE, CALLS, LAYOUT, Layout, lines_of, row
 
 Lines = Callable[[], Iterator[bytes]]
 """Gives rows as JSON, from the start each time. Reading them raises one of UNREADABLE."""
-UNREADABLE = (OSError, ValueError, KeyError, MsgspecError, UsageError)
+UNREADABLE = (OSError, ValueError, KeyError, MsgspecError, UsageError, sqlite3.Error)
 
 
 class KeptRun(Struct):

@@ -45,6 +45,7 @@ class Conversation(Struct):
     sample: int
     settings: Text | None
     turns: list[Turn]
+    is_for_vectors: bool
 
 
 class StepStory(Struct):
@@ -149,7 +150,9 @@ class _Teller:
                 turns.append(Turn("Error", "error", self._text(call.error)))
             before = call
         settings = _settings(calls[0].request)
-        return Conversation(calls[0].sample, self._text(settings) if settings else None, turns)
+        return Conversation(
+            calls[0].sample, self._text(settings) if settings else None, turns, "purpose" in settings
+        )
 
     def _sent_turn(self, message: Message) -> Turn:
         if is_repair(message):

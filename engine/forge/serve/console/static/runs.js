@@ -111,12 +111,15 @@ function pastRow(run) {
     "li",
     { class: "past-run", "data-key": run.id },
     h("div", { class: "outcome" }, badge(run.title, run.tone)),
-    h("div", { class: "what wrap" }, h("h3", { title: run.pipeline }, name, marked(run.marks)), h("p", { class: "muted small" }, run.reason)),
+    h("div", { class: "what wrap" }, h("h3", { title: run.pipeline }, name, marked(run.marks)), h("p", { class: "muted small" }, wrapped(run.reason))),
     pair(rows, counts.failed ? h("span", { class: "failures" }, `${number(counts.failed)} failed`) : "none failed"),
     pair(counted(counts.calls, "call"), spent.filter(Boolean).join(" · ") || `${compact(counts.tokens)} tokens`),
     pair(clock(run.started), duration(run.updated - run.started)),
   );
 }
+
+// A long name may then break after an underscore, and not within a word.
+const wrapped = (text) => text.split(/(?<=_)/).map((part) => [part, h("wbr")]);
 
 const marked = (marks) => marks.map((mark) => [" ", badge(mark)]);
 
