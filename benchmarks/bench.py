@@ -64,7 +64,7 @@ class Bench:
 
     def time_job(self, tool: Tool, folder: Path, rows: int, *, stream: bool, stored: bool = False) -> Sample:
         """`stored` says that `folder` holds this job's replies, so that no call is due."""
-        job = Job(self._url, self._source(rows), stream, folder)
+        job = Job(self._url, self.source(rows), stream, folder)
         job.target.unlink(missing_ok=True)
         with self.making_calls(0 if stored else rows + tool.probes, tool.name):
             sample = time_process(tool.prepare(job), folder, tool.env)
@@ -90,7 +90,7 @@ class Bench:
         if sorted(numbers) != list(range(rows)):
             raise SystemExit(f"{tool.name} did not write each of {rows} rows once: it wrote {len(numbers)}")
 
-    def _source(self, rows: int) -> Path:
+    def source(self, rows: int) -> Path:
         path = self._inputs / f"{rows}.jsonl"
         if not path.exists():
             with path.open("w") as source:

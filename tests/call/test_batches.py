@@ -284,7 +284,7 @@ def test_the_python_api_batches(server, pipeline):
 def test_ray_takes_no_part_in_batches(server, waiting, run_forge, monkeypatch):
     assert "cannot go with --ray" in run_forge(*BATCH, "--ray", "local").stderr
     on_ray = nullcontext(SimpleNamespace(waits_for_batches=False))
-    monkeypatch.setattr("forge.runs.ray.connection.connected", lambda address: on_ray)
+    monkeypatch.setattr("forge.runs.ray.connection.connected", lambda *_: on_ray)
     result = run_forge("run", "pipeline.yaml", "--ray", "local")
     assert (result.exit_code, len(server.calls)) == (2, 3)
     assert "an earlier run left batches" in result.stderr

@@ -14,6 +14,10 @@ from forge.core.settings import Route
 from forge.runs.job import JobOptions, open_job
 from forge.runs.plan.planner import Planner
 from forge.runs.plan.replay import Replay
+from forge.runs.ray.access import KeylessSettings
+from forge.runs.ray.calls import CallService, CallSetup, SharedCalls, WorkerCalls
+from forge.runs.ray.reports import Inbox, Outbox, Remote
+from forge.runs.ray.services import DriverService, RemoteCaller
 from forge.runs.sessions import calls_for, stored_session
 from forge.store.replies import RunKind, Store
 from forge.testing import Answer, Failure
@@ -25,12 +29,12 @@ async def session_of(job, store):
     store.begin_run(RunKind())
     async with scope.service:
         with stored_session(scope, ReplyCache(store, RunKind()), job.pipeline.config.plugins, 0) as session:
-            yield session
+            yield scope, session
 
 
 @asynccontextmanager
 async def stored(job, store):
-    async with session_of(job, store) as session:
+    async with session_of(job, store) as (_, session):
         yield session.caller
 
 
@@ -49,27 +53,44 @@ async def plan(job, store):
 
 
 @asynccontextmanager
+async def linked(outbox, *receivers):
+    """What Ray does between a worker and the driver."""
+
+    async def carry_reports():
+        while True:
+            inbox.take(await outbox.report())
+
+    async with asyncio.TaskGroup() as group:
+        inbox = Inbox(receivers, outbox.answered, group.create_task)
+        carrying = group.create_task(carry_reports())
+        yield
+        carrying.cancel()
+
+
+@asynccontextmanager
 async def remote(job, store):
-    """A worker's caller and the driver's service, with the actor between them as a plain object."""
-    from forge.runs.ray.channel import Broker, Channel
-    from forge.runs.ray.driver import DriverService
-    from forge.runs.ray.worker import RemoteCaller
+    outbox = Outbox()
+    async with (
+        session_of(job, store) as (_, session),
+        linked(outbox, DriverService(session, job.pipeline.config, print)),
+    ):
+        yield RemoteCaller(Remote(outbox, 0))
 
-    local = Broker()
-    actor = SimpleNamespace(
-        post=SimpleNamespace(remote=local.post), collect=SimpleNamespace(remote=local.collect)
-    )
-    async with session_of(job, store) as session, asyncio.TaskGroup() as group:
-        with closing(DriverService(actor, session, job.pipeline.config, group, print)):
-            caller = RemoteCaller(channel := Channel(actor, "worker"))
-            ends = channel.deliver(), channel.receive(lambda _, *answer: caller.answered(*answer))
-            tasks = [group.create_task(each) for each in ends]
+
+@asynccontextmanager
+async def on_worker(job, store):
+    config, outbox = job.pipeline.config, Outbox()
+    async with session_of(job, store) as (scope, session):
+        setup = CallSetup(KeylessSettings.of(config), {}, {}, store.run, set(), False)
+        settings, others = setup.settings.with_keys(config.folder), RemoteCaller(Remote(outbox, 0))
+        caller = WorkerCalls(setup, settings, config.plugins, 1, outbox, Remote(outbox, 1), others)
+        calls = CallService(SharedCalls(scope, session.caller.cache, {}), print)
+        async with caller.scope.service, linked(outbox, DriverService(session, config, print), calls):
             yield caller
-            for task in tasks:
-                task.cancel()
+            await caller.window(Route(), AskOptions(Lineage("s")))  # Its last replies go with this.
 
 
-BUYING = [stored, pytest.param(remote, marks=pytest.mark.ray)]
+BUYING = [stored, remote, on_worker]
 every_caller = pytest.mark.parametrize("kind", [*BUYING, replay, plan])
 buying_callers = pytest.mark.parametrize("kind", BUYING)
 

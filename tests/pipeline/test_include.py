@@ -96,13 +96,12 @@ def test_the_gateway_follows_included_files_even_after_a_bad_edit(shared, serve,
         assert "cheap" in [each["id"] for each in json.load(reply)["data"]]
 
 
-@pytest.mark.ray
 def test_a_ray_worker_needs_no_included_file_and_gets_no_key(shared, write, tmp_path):
-    from forge.runs.ray.worker import WorkerSetup
+    from forge.runs.ray.setup import WorkerSetup
 
     with open_job(JobOptions(write("pipeline.yaml", f"include: shared/common.yaml\n{STEPS}"))) as job:
         setup = WorkerSetup.of(job)
     shutil.rmtree(tmp_path / "shared")
     assert "from-the-shared-folder" not in repr(setup)
     assert setup.data["presets"]["house"]["temperature"] == 0.3
-    assert len(setup.unpack(tmp_path / "worker")) == 1
+    assert len(setup.unpack(tmp_path / "worker")[0]) == 1

@@ -1,6 +1,7 @@
 """`--ray` on a real cluster: two worker nodes on loopback, which cannot open the driver's files."""
 
 import asyncio
+import itertools
 import json
 import os
 import runpy
@@ -21,6 +22,7 @@ pytestmark = [pytest.mark.real, pytest.mark.ray]
 
 Nodes = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "ray_nodes.py"))["Nodes"]
 KEY = "sk-only-the-driver-has-this"
+NODE_KEY = "sk-0nlyTheN0desHaveThis1234"
 PNG = b"\x89PNG\r\n\x1a\n"
 BLINDFOLD = """
 import os, sys
@@ -53,6 +55,10 @@ def observer():
             print(event.type, event.row, event.step, file=file)
     return note
 
+def pid():
+    import os
+    return os.getpid()
+
 def node():
     import ray
     return ray.get_runtime_context().get_node_id()
@@ -79,14 +85,14 @@ def nodes(tmp_path_factory):
     site = tmp_path_factory.mktemp("site")
     hidden = str(tmp_path_factory.getbasetemp() / "test_")
     (site / "sitecustomize.py").write_text(BLINDFOLD.format(hidden=hidden))
-    with Nodes(2, {"PYTHONPATH": str(site)}) as nodes:
+    with Nodes(2, {"PYTHONPATH": str(site), "NODE_KEY": NODE_KEY}) as nodes:
         yield nodes
 
 
 @pytest.fixture
 def start(nodes, spawn_forge):
     def start(*args):
-        env = os.environ | nodes.env | {"THE_KEY": KEY}
+        env = os.environ | nodes.env | {"THE_KEY": KEY, "NODE_KEY": KEY}
         return spawn_forge("run", "pipeline.yaml", "--ray", nodes.address, *args, env=env)
 
     return start
@@ -118,7 +124,7 @@ def test_an_app_is_called_by_the_driver_and_its_results_are_stored(start, pipeli
             revision: ${{COMMIT}}
             with:
               endpoint: app
-              path: /chat/completions
+              path: /v1/chat/completions
               json: {{model: fake, messages: [{{role: user, content: "say {{{{ n }}}}"}}]}}
     """)
     first, second = finished(start())[0], finished(start())[0]
@@ -251,15 +257,118 @@ def test_a_killed_node_loses_no_row_and_repeats_only_its_unfinished_block(
     assert "worker was lost" in stderr
 
 
-def test_the_budget_holds_across_workers(start, pipeline, write, fake_server, tmp_path):
+@pytest.mark.parametrize("flags", [(), ("--worker-calls",)])
+def test_the_budget_holds_across_workers(start, pipeline, write, fake_server, tmp_path, flags):
     server = fake_server()
     write("rows.jsonl", numbered(40))
     pipeline(TWO_STEPS + "budget: {calls: 25}", server)
-    finished(start(), 4)
+    finished(start(*flags), 4)
     rows = rows_in((tmp_path / "out.partial.jsonl").read_text())
     assert [row["n"] for row in rows] == list(range(40))
     assert len(server.calls) == sum(len(row["_forge"]["steps"]) for row in rows) == 25
     assert {row["_forge"]["error"]["code"] for row in rows if row["second"] is None} == {"BUDGET"}
+
+
+def test_workers_call_with_their_own_key_and_the_run_is_a_plain_one(
+    nodes, start, pipeline, write, fake_server, run_forge, tmp_path
+):
+    serial = itertools.count()
+
+    def script(call):
+        if call.prompt == "own 3":
+            return Failure(400, f"no, {NODE_KEY}")
+        return Answer(f"{call.prompt} #{next(serial)}", delay=0.02)
+
+    server = fake_server(script, api_key=NODE_KEY)
+    write("hooks.py", HOOKS)
+    write("rows.jsonl", numbered(40))
+    pipeline(
+        """
+        plugins: [hooks.py]
+        input: rows.jsonl
+        max_failed_rows: 1
+        steps:
+          shared: {prompt: "shared {{ n % 4 }}", temperature: 0}
+          own: {prompt: "own {{ n }}"}
+          drawn: {prompt: drawn}
+        """,
+        server,
+        api_key_env="NODE_KEY",
+        max_concurrent=3,
+    )
+
+    def plain():
+        return run_forge("run", "pipeline.yaml", env={"NODE_KEY": NODE_KEY}).stdout
+
+    on_ray, _ = finished(start("--worker-calls", "--summary", "summary.json", "--metrics-file", "metrics"))
+    assert Counter(call.prompt.split()[0] for call in server.calls) == {"shared": 4, "own": 40, "drawn": 40}
+    assert server.peak_in_flight <= 3
+    assert len({row["drawn"] for row in rows_in(on_ray)}) == 40
+    use = json.loads((tmp_path / "summary.json").read_text())["models"]["fake"]
+    assert (use["calls"], use["failed_calls"]) == (84, 1)
+    assert 'forge_request_seconds_count{model="fake"} 84' in (tmp_path / "metrics").read_text()
+    assert 'forge_queue_depth{model="fake"} 0' in (tmp_path / "metrics").read_text()
+    assert (tmp_path / "events.txt").read_text().count("attempt-completed") == 84
+    assert NODE_KEY not in on_ray
+    assert (plain(), len(server.calls)) == (on_ray, 85)  # The failed call is tried again.
+
+    write("rows.jsonl", numbered(42)[::-1])
+    later = rows_in(plain())
+    write("rows.jsonl", numbered(43)[::-1])
+    assert [row["drawn"] for row in rows_in(finished(start("--worker-calls"))[0])[:42]] == [
+        row["drawn"] for row in later
+    ]
+    assert len(server.calls) == 85 + 5 + 3
+    rays_files = [each for each in Path(nodes.folder.name).rglob("*") if each.is_file()]
+    assert not [each for each in rays_files if KEY.encode() in each.read_bytes()]
+
+
+def test_a_key_that_the_nodes_lack_is_named_before_any_call(start, pipeline, fake_server):
+    server = fake_server(api_key=KEY)
+    pipeline("steps: {a: {prompt: Hi}}", server, api_key_env="THE_KEY")
+    _, stderr = finished(start("--worker-calls"), 2)
+    assert "on 2 of 2 nodes" in stderr
+    assert "the variable THE_KEY, which holds its key, is not set" in stderr
+    assert not server.calls
+
+
+def test_a_killed_workers_slots_come_back_and_only_its_calls_in_flight_are_lost(
+    start, pipeline, write, fake_server, wait_until
+):
+    killed = threading.Event()
+
+    async def script(call):
+        while call.prompt.startswith("ran 17 ") and not killed.is_set():
+            await asyncio.sleep(0.01)
+        return "done"
+
+    def asked(word):
+        return [call.prompt.split()[1:] for call in server.calls if call.prompt.startswith(word)]
+
+    server = fake_server(script)
+    write("hooks.py", HOOKS)
+    write("rows.jsonl", numbered(40))
+    pipeline(
+        """
+        input: rows.jsonl
+        steps:
+          answer: {prompt: "work {{ n }}"}
+          pid: {when: answer == 'done', uses: python, with: {function: "hooks.py:pid"}}
+          trace: {prompt: "ran {{ n }} {{ pid }}"}
+        """,
+        server,
+        max_concurrent=1,
+    )
+    process = start("--worker-calls")
+    wait_until(lambda: "17" in dict(asked("ran")))
+    time.sleep(0.5)  # For its report. It holds the only slot, so no other call is made.
+    os.kill(int(dict(asked("ran"))["17"]), signal.SIGKILL)
+    killed.set()
+    stdout, stderr = finished(process)
+    assert [(row["n"], row["trace"]) for row in rows_in(stdout)] == [(n, "done") for n in range(40)]
+    assert len(asked("work")) == 40
+    assert Counter(Counter(n for n, _ in asked("ran")).values()) == {1: 39, 2: 1}
+    assert "worker was lost" in stderr
 
 
 def test_workers_search_a_corpus_and_reduce_what_they_find(start, pipeline, write, fake_server):

@@ -83,7 +83,7 @@ class ReplySource(Protocol):
 class StoredCaller:
     def __init__(self, source: ReplySource, cache: Replies) -> None:
         self._source = source
-        self._cache = cache
+        self.cache = cache
         self._same_model = SameModel()
         self.emit: Callable[[RunEvent], None] | None = None
         self.note_call: CallNoter | None = None
@@ -95,9 +95,9 @@ class StoredCaller:
         lookup = _lookup_of(request, resolved, how)
         try:
             while True:
-                if (stored := await self._cache.find(lookup, fresh=fresh)) is not None:
+                if (stored := await self.cache.find(lookup, fresh=fresh)) is not None:
                     raw = from_stored(stored.reply)
-                    raw.reused = stored.run != self._cache.run
+                    raw.reused = stored.run != self.cache.run
                     if stored.asked != resolved.first_model:
                         raw.fallback_from = None
                 elif (wanted := (lookup.key, lookup.name, route)) in self._under_way:
@@ -147,7 +147,7 @@ class StoredCaller:
         def key(whose: object) -> bytes:
             return digest((*work.inputs, whose, work.version))
 
-        cache, fresh = self._cache, how.fresh
+        cache, fresh = self.cache, how.fresh
         lineage = None if work.is_shared else how.lineage
         lookup = Lookup(
             key(None), partial(key, how.lineage.path), lineage, None, has_revision=work.is_step_result
@@ -183,10 +183,10 @@ class StoredCaller:
 
     async def _fetch(self, request: Request, route: ResolvedRoute, how: AskOptions, lookup: Lookup) -> Reply:
         try:
-            return await self._source.fetch(request, route, CacheMiss(how, lookup, self._cache, self.emit))
+            return await self._source.fetch(request, route, CacheMiss(how, lookup, self.cache, self.emit))
         except CallError as error:
             if not leaves_pending(error):
-                self._cache.forget(lookup)
+                self.cache.forget(lookup)
             raise
 
     async def _once[T](self, wanted: object, work: Awaitable[T]) -> T:
@@ -195,9 +195,7 @@ class StoredCaller:
         try:
             return await work
         except CallError as failure:
-            # A call that was called off says nothing of an equal one in another step.
-            is_called_off = leaves_pending(failure) and not isinstance(failure, RunStopped)
-            error = None if is_called_off else copy(failure)
+            error = shared_error(failure)
             raise
         finally:
             for waiter in self._under_way.pop(wanted):
@@ -208,6 +206,12 @@ class StoredCaller:
         self._under_way[wanted].append(waiter := asyncio.get_running_loop().create_future())
         if error := await waiter:
             raise copy(error)
+
+
+def shared_error(failure: CallError) -> CallError | None:
+    """For the equal calls that waited. One that was called off says nothing of those in another step."""
+    is_called_off = leaves_pending(failure) and not isinstance(failure, RunStopped)
+    return None if is_called_off else copy(failure)
 
 
 def _lookup_of(request: Request, route: ResolvedRoute, how: AskOptions) -> Lookup:

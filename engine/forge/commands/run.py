@@ -1,11 +1,10 @@
 """`forge run`, `forge merge` and `forge diff`: the commands that end in a verdict."""
 
-import gc
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -13,11 +12,12 @@ import click
 
 from forge.commands.frame import FILE, job_options
 from forge.commands.streams import Streams, spool_streams
-from forge.core.loop import on_signals, run_loop
+from forge.core.loop import on_signals, rare_collections, run_loop
 
 if TYPE_CHECKING:
     from forge.core.formats import Row
     from forge.core.summary import Flip, MaxDrop, Summary
+    from forge.pipeline.config import Config
     from forge.runs.execution import Execution
     from forge.runs.scheduler import Scheduler
     from forge.runs.shards import Shard
@@ -48,17 +48,24 @@ def _result_options[T: Callable[..., Any]](command: T) -> T:
 @click.option("--shard", metavar="I/N", help="Run share I of N of the rows, for `forge merge` to join.")
 @click.option("--own-limits", is_flag=True, help="The shard has its own servers: do not divide their limits.")
 @click.option("--ray", metavar="ADDRESS", help="Run the rows on a Ray cluster: HOST:PORT, auto or local.")
+@click.option(
+    "--worker-calls", is_flag=True, help="With --ray: workers call the endpoints, with their own keys."
+)
 @click.option("--metrics-port", type=click.IntRange(1, 65535), metavar="N", help="Serve metrics on loopback.")
 @click.option("--metrics-file", type=FILE, help="Write Prometheus metrics to a file.")
-def run(fresh: bool, batch: bool, ray: str | None, metrics_port: int | None, **options: Any) -> None:
+def run(
+    fresh: bool, batch: bool, ray: str | None, worker_calls: bool, metrics_port: int | None, **options: Any
+) -> None:
     """Run a pipeline over its rows."""
     if ray is not None and batch:
         raise click.UsageError("--batch leaves the work to the provider, so it cannot go with --ray.")
+    if ray is None and worker_calls:
+        raise click.UsageError("--worker-calls goes with --ray")
     files = {name: options.pop(name) for name in (*_RESULT_FILES, "metrics_file")}
     streams = spool_streams()
     stdout = streams.stdout
     # What a plugin or a python step prints must not land among the rows.
-    with _rare_collections(), redirect_stdout(sys.stderr):
+    with rare_collections(), redirect_stdout(sys.stderr):
         from forge.runs.execution import Execution
         from forge.runs.job import JobOptions
         from forge.runs.outputs import Destinations, UnfitRows, open_job_for
@@ -66,7 +73,7 @@ def run(fresh: bool, batch: bool, ray: str | None, metrics_port: int | None, **o
         shard = _shard(options.pop("shard"), options.pop("own_limits"))
         with (
             open_job_for(Destinations(**files), JobOptions(**options, shard=shard)) as (job, to),
-            _scheduler(ray) as scheduler,
+            _scheduler(ray, job.pipeline.config if worker_calls else None) as scheduler,
         ):
             echo = (
                 None
@@ -83,14 +90,14 @@ def run(fresh: bool, batch: bool, ray: str | None, metrics_port: int | None, **o
     _conclude(summary)
 
 
-def _scheduler(ray: str | None) -> AbstractContextManager[Scheduler]:
+def _scheduler(ray: str | None, calls_of: Config | None) -> AbstractContextManager[Scheduler]:
     from forge.runs.scheduler import LocalScheduler
 
     if ray is None:
         return nullcontext(LocalScheduler())
     from forge.runs.ray.connection import connected
 
-    return connected(ray)
+    return connected(ray, calls_of)
 
 
 def _shard(given: str | None, own_limits: bool) -> Shard | None:
@@ -125,17 +132,6 @@ async def _watched(execution: Execution, streams: Streams, *, rows_go_to_termina
     finally:
         progress.cancel()
         await asyncio.gather(progress, return_exceptions=True)
-
-
-@contextmanager
-def _rare_collections() -> Iterator[None]:
-    """Thousands of waiting rows make each garbage collection slow, and a run makes few cycles."""
-    before = gc.get_threshold()
-    gc.set_threshold(100_000, 10, 10)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*before)
 
 
 @click.command()

@@ -1,5 +1,6 @@
 """Runs a coroutine on the quickest event loop that the platform has, and handles signals around it."""
 
+import gc
 import signal
 import sys
 import threading
@@ -56,17 +57,34 @@ def _run[T](main: Coroutine[Any, Any, T]) -> T:
         import asyncio
 
         return asyncio.run(main)
-    import resource
-
     import uvloop
 
-    # Each call in flight is an open file, and the usual allowance is as low as 256.
+    allow_many_files()
+    return uvloop.run(main)
+
+
+def allow_many_files() -> None:
+    """Each call in flight is an open file, and the usual allowance is as low as 256."""
+    if sys.platform == "win32":
+        return
+    import resource
+
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < _ENOUGH_OPEN_FILES:
         with suppress(ValueError, OSError):
             most = _ENOUGH_OPEN_FILES if hard < 0 else min(hard, _ENOUGH_OPEN_FILES)
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
-    return uvloop.run(main)
+
+
+@contextmanager
+def rare_collections() -> Iterator[None]:
+    """Thousands of waiting rows make each garbage collection slow, and a run makes few cycles."""
+    before = gc.get_threshold()
+    gc.set_threshold(100_000, 10, 10)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 @contextmanager

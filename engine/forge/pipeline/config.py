@@ -51,6 +51,8 @@ class Config(Struct):
     """The files that it includes, at any depth, and the `.env` that may be beside each."""
     tables: dict[bytes, Table] = {}
     """Those that its steps read, by key."""
+    written_endpoints: dict[str, Any] = {}
+    """Those of the file and its includes, with their variables not filled in."""
 
     def section(self, key: str) -> dict[str, Any]:
         """The entries of a top-level mapping whose shape is right."""
@@ -145,6 +147,7 @@ def read_config(
     config = Config(
         path, folder, document, environment, plugins, settings, source, offline, included=included
     )
+    config.written_endpoints = {id: home.written for id, home in homes.items()}
     _check_names(config)
     return config
 

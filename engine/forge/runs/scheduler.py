@@ -51,6 +51,7 @@ class RowQueue:
         self.items: Iterator[WorkItem] = iter(())
         """Those of this round that have not been taken."""
         self.round_size = 0
+        self.give_up = asyncio.Event()
         self._later = job.items()
         self._rounds = iter([job.size] if rounds is None else rounds)
         self._sinks = sinks
@@ -61,6 +62,7 @@ class RowQueue:
 
     async def run(self, scheduler: Scheduler, give_up: asyncio.Event) -> None:
         """Once the session stops, calls in flight have until `give_up`; rows that are left are pending."""
+        self.give_up = give_up
         rows = asyncio.create_task(scheduler.run(self))
         endings = [asyncio.create_task(each) for each in (self._drained(), give_up.wait())]
         try:

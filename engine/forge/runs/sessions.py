@@ -24,7 +24,7 @@ from forge.store.replies import RunKind, Store
 if TYPE_CHECKING:
     from forge.call.mcp import ToolServer
 
-_LEAST_WORKERS = 1024
+LEAST_ROWS_UNDER_WAY = 1024
 FAILURES_TO_GIVE_UP = 50
 _FREE_FAILURES = (ErrorCode.TEMPLATE, ErrorCode.OVERFLOW, ErrorCode.UNSUPPORTED_CONTENT)
 """They cost nothing and depend on the row, so they say nothing of the next one."""
@@ -129,7 +129,7 @@ def stored_session(
     scope: CallScope, cache: ReplyCache, plugins: Plugins, may_fail: int, note_call: CallNoter | None = None
 ) -> Iterator[Session]:
     caller, control = StoredCaller(scope, cache), LocalControl(scope, may_fail)
-    with closing(Session(caller, control, observers_of(plugins, scope), _workers(scope))) as session:
+    with closing(Session(caller, control, observers_of(plugins, scope), rows_under_way(scope))) as session:
         caller.emit = session.emit if session.observers else None
         caller.note_call = note_call
         cache.store.on_failure = lambda: session.stop(CallError(ErrorCode.ABORTED, "the store failed"))
@@ -151,9 +151,9 @@ def observers_of(plugins: Plugins, scope: CallScope) -> dict[str, Observer]:
     return plugins.observers("observers") | plugins.observers("tracers", scope.settings.scrub)
 
 
-def _workers(scope: CallScope) -> int:
+def rows_under_way(scope: CallScope) -> int:
     """Enough rows under way to fill every slot that the settings allow, with as many again waiting."""
     settings = scope.settings
     ceilings = [each.max_concurrent or 0 for each in (*settings.endpoints, *settings.apps)]
     ceilings += [each.max_concurrent or 0 for each in settings.models.values()]
-    return max(_LEAST_WORKERS, 2 * sum(ceilings))
+    return max(LEAST_ROWS_UNDER_WAY, 2 * sum(ceilings))

@@ -220,6 +220,9 @@ class Store:
     def had_own_fault(self, key: bytes) -> bool:
         return bool(self.file.read("SELECT 1 FROM own_faults WHERE key = ?", (key,)))
 
+    def own_faults(self) -> set[bytes]:
+        return {key for (key,) in self.file.read("SELECT key FROM own_faults")}
+
     def flush(self) -> None:
         if self.run and (self._unwritten or self._changes):
             for stored, reply_id in self.file.write(self._write):

@@ -12,6 +12,8 @@ from importlib.util import find_spec
 from unittest.mock import patch
 
 from forge.core.errors import Problem, UsageError, missing_extra
+from forge.pipeline.config import Config
+from forge.runs.ray.access import KeylessSettings
 from forge.runs.scheduler import Scheduler
 
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -21,7 +23,9 @@ _HINT = "Give local, auto, or the head node's HOST:PORT, and run forge on a node
 
 
 @contextmanager
-def connected(address: str) -> Iterator[Scheduler]:
+def connected(address: str, calls_of: Config | None = None) -> Iterator[Scheduler]:
+    """The workers themselves call the endpoints of `calls_of`."""
+    keyless = KeylessSettings.of(calls_of) if calls_of else None
     if find_spec("ray") is None:
         if sys.version_info >= (3, 15):
             hint = "Ray has no build for this Python yet. Install forge and its 'ray' extra with Python 3.14."
@@ -49,7 +53,7 @@ def connected(address: str) -> Iterator[Scheduler]:
             raise UsageError(Problem(f"--ray {address}: {error}", hint=_HINT)) from None
         if signal.getsignal(signal.SIGTERM) is not on_terminate:
             signal.signal(signal.SIGTERM, on_terminate)
-        yield RayScheduler()
+        yield RayScheduler(keyless)
 
 
 @contextmanager

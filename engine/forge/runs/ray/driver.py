@@ -1,33 +1,34 @@
-"""The driver: hands blocks of rows to Ray, and answers its workers' calls."""
+"""The driver: keeps a worker on each of the cluster's CPUs, and hands them blocks of rows."""
 
 import asyncio
 import logging
 import math
 import pickle
-from collections.abc import Callable, Iterator
+from collections import Counter, deque
+from collections.abc import Coroutine, Iterator
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import ray
-from msgspec import json
-from msgspec.structs import replace
+from msgspec import Struct, json
 from ray.exceptions import RayError, RayTaskError
 
+from forge.call.cache import ReplyCache
+from forge.call.caller import StoredCaller
 from forge.core import limits
-from forge.core.calls import AppRequest, AskOptions, Lineage, Work
-from forge.core.chat import Image, Message, Reply, Request
-from forge.core.errors import CallError, ErrorCode, SetupError
+from forge.core.errors import CallError, ErrorCode, Problem, SetupError, UsageError
 from forge.core.formats import Row
-from forge.core.settings import Route
-from forge.pipeline.config import Config
-from forge.pipeline.texts import FolderTexts
-from forge.runs.ray.channel import DRIVER, Broker, Channel, actor_on
+from forge.runs.ray.access import KeylessSettings
+from forge.runs.ray.calls import CallService, CallSetup, SharedCalls
+from forge.runs.ray.leases import Ledger, Limit, Name, limits_of
 from forge.runs.ray.node_servers import NodeServers
-from forge.runs.ray.worker import Item, WorkerSetup, run_block
+from forge.runs.ray.nodes import actor_class, cluster_cpus, nodes_with_cpus, on_node
+from forge.runs.ray.reports import Inbox
+from forge.runs.ray.services import DriverService
+from forge.runs.ray.setup import WorkerSetup
+from forge.runs.ray.worker import Item, Worker, fault_of_node
 from forge.runs.scheduler import RowQueue
-from forge.steps.concurrency import RowLimit, run_all
-from forge.steps.context import Session
+from forge.runs.sessions import rows_under_way
 from forge.steps.prompt import PromptStep
 from forge.steps.read import ReadStep
 
@@ -36,68 +37,241 @@ log = logging.getLogger("forge")
 _MOST_ROWS, _MOST_ROWS_WITH_FILES, _MOST_BYTES = 256, 16, 2 * limits.MB
 _BLOCKS_PER_CPU = 4
 """A small job is cut this finely, so that no worker is left alone with a long last block."""
+_BLOCKS_AHEAD = 3
+"""How much a worker that makes its own calls may have left when it gets more, so that it never runs dry."""
 _RETRIES = 5
 _SECONDS_FOR_LAST_ROWS = 5
+_SECONDS_BETWEEN_COUNTS = 5
 
 
 class RayScheduler:
     waits_for_batches = False
 
+    def __init__(self, keyless: KeylessSettings | None) -> None:
+        """With `keyless`, workers make the calls. Raises UsageError if a node lacks what that needs."""
+        self._keyless = keyless
+        self._limits: dict[Name, Limit] | None = None
+        self._ledgers: dict[Name, Ledger] = {}
+        """They last through all the phases."""
+        if keyless is not None:
+            _check_nodes(keyless)
+
     async def run(self, queue: RowQueue) -> None:
-        await _Driver(queue).run()
+        await _Driver(queue, self._calling(queue, self._keyless) if self._keyless else None).run()
+
+    def _calling(self, queue: RowQueue, keyless: KeylessSettings) -> _Calling:
+        pipeline, caller = queue.job.pipeline, queue.session.caller
+        assert isinstance(caller, StoredCaller) and isinstance(caller.cache, ReplyCache)
+        cache = caller.cache
+        if self._limits is None:
+            self._limits = limits_of(queue.scope.settings, pipeline.ceilings)
+            self._ledgers = {name: Ledger(limit) for name, limit in self._limits.items()}
+        store, stages = cache.store, pipeline.config.stages
+        del stages["metrics"]
+        setup = CallSetup(
+            keyless, stages, self._limits, store.run, store.own_faults(), store.has_version_1_replies()
+        )
+        return _Calling(ray.put(setup), SharedCalls(queue.scope, cache, self._ledgers))
+
+
+def _check_nodes(keyless: KeylessSettings) -> None:
+    check: Any = ray.remote(num_cpus=0)(fault_of_node)
+    nodes = nodes_with_cpus()
+    answers = [check.options(scheduling_strategy=on_node(node)).remote(keyless) for node in nodes]
+    faults: dict[str, list[str]] = {}
+    for address, answer in zip(nodes.values(), answers, strict=True):
+        with suppress(RayError):  # A worker checks again when it starts.
+            if fault := ray.get(answer):
+                faults.setdefault(fault, []).append(address)
+    hint = "Workers read keys from the environment in which `ray start` ran. The .env is not sent."
+    if faults:
+        raise UsageError(
+            *(
+                Problem(
+                    f"--worker-calls: on {len(at)} of {len(nodes)} nodes, such as {at[0]}: {fault}", hint=hint
+                )
+                for fault, at in faults.items()
+            )
+        )
+
+
+class _Calling(Struct):
+    setup: Any
+    """A CallSetup in the object store."""
+    shared: SharedCalls
+
+
+class _WorkerState(Struct, eq=False):
+    """A worker that has started."""
+
+    actor: Any
+    rows: dict[int, Item] = {}
+    """Those that it was given and that have not come back, by place."""
+    low_mark: int = 0
+    """With no more rows than this, it gets another block."""
+    steps_given_up: int = 0
 
 
 class _Driver:
-    def __init__(self, queue: RowQueue) -> None:
+    def __init__(self, queue: RowQueue, calling: _Calling | None) -> None:
         self._queue = queue
         self._job = queue.job
         self._session = queue.session
-        resources: Any = ray.cluster_resources
-        self._cpus = max(1, int(resources().get("CPU", 0)))
+        self._calling = calling
+        self._cpus = 1
         self._setup = ray.put(WorkerSetup.of(queue.job))
-        self._broker = actor_on(ray.get_runtime_context().get_node_id(), Broker)
-        self._task: Any = ray.remote(num_cpus=1, max_retries=_RETRIES)(run_block)
+        self._actor = actor_class(Worker, cpus=1)
+        self._service = DriverService(queue.session, queue.job.pipeline.config, self._finish)
+        self._actors: set[Any] = set()
+        """With those that still wait for a CPU."""
+        self._workers: list[_WorkerState] = []
+        self._worker_of: dict[int, _WorkerState] = {}
+        self._next_blocks: deque[list[Item]] = deque()
+        self._losses = Counter[int]()
+        """How often each row's worker was lost."""
+        self._failed_starts = 0
+        self._is_ending = False
+        self._changed = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
         for spec in filter(None, (each.runtime for each in queue.scope.settings.endpoints)):
             queue.scope.service.servers.on_cluster.setdefault(spec, NodeServers(spec))
-        if "CPU" not in resources():
-            log.warning("The Ray cluster has no CPUs yet; waiting for a worker")
 
     async def run(self) -> None:
         try:
-            async with asyncio.TaskGroup() as group:
-                config = self._job.pipeline.config
-                service = DriverService(self._broker, self._session, config, group, self._queue.finish)
-                blocks = group.create_task(self._run_rounds(service))
+            async with asyncio.TaskGroup() as self._group:
+                work = self._start(self._work())
                 try:
-                    await asyncio.wait([blocks])
+                    await asyncio.wait([work])
                 except asyncio.CancelledError:
                     if self._session.stopped_by is None:
                         raise
-                    await self._collect_last_rows(service)
-                blocks.cancel()
-                service.close()
+                    await asyncio.wait([work])  # The workers have rows and replies to hand in.
+                for task in self._tasks:
+                    task.cancel()
         except ExceptionGroup as errors:
             first = errors.exceptions[0]
             if isinstance(first, RayError):
                 raise SetupError(f"Ray failed: {first}") from None
             raise first from None
+        finally:
+            for actor in self._actors:
+                ray.kill(actor)
 
-    async def _run_rounds(self, service: DriverService) -> None:
-        # Twice as many blocks as run, so that a worker never waits for its next.
-        limit = RowLimit(2 * self._cpus - 1)
+    def _start(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[None]:
+        task = self._group.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _work(self) -> None:
+        if not cluster_cpus():
+            log.warning("The Ray cluster has no CPUs yet; waiting for a worker")
+        self._add_workers()
+        watching = self._start(self._watch_cluster())
+        stopping = self._start(self._pass_on_stop())
+        await self._run_rounds()
+        watching.cancel()
+        self._is_ending = True
+        if self._session.stopped_by is not None:
+            give_up = self._start(self._queue.give_up.wait())
+            await asyncio.wait([stopping, give_up], return_when=asyncio.FIRST_COMPLETED)
+        await self._end_workers()
+
+    async def _watch_cluster(self) -> None:
+        """Nodes may join at any time."""
+        while True:
+            await asyncio.sleep(_SECONDS_BETWEEN_COUNTS)
+            self._add_workers()
+
+    def _add_workers(self) -> None:
+        self._cpus = max(1, min(cluster_cpus(), self._job.size))
+        for _ in range(self._cpus - len(self._actors)):
+            self._actors.add(actor := self._actor.remote())
+            self._start(self._work_with(actor))
+
+    async def _work_with(self, actor: Any) -> None:
+        worker, calling, is_observed = _WorkerState(actor), self._calling, bool(self._session.observers)
+        try:
+            fault = await actor.start.remote(self._setup, calling and calling.setup, self._cpus, is_observed)
+            if isinstance(fault, CallError):
+                self._session.stop(fault)
+            elif fault is not None:
+                raise fault
+            elif self._session.stopped_by is None and not self._is_ending:
+                await self._take_reports(worker)
+        except RayTaskError:
+            raise
+        except RayError as error:
+            self._actors.remove(actor)
+            self._note_loss(worker, error)
+            if self._session.stopped_by is None and not self._is_ending:
+                self._add_workers()
+
+    async def _take_reports(self, worker: _WorkerState) -> None:
+        actor, given_up, is_last = worker.actor, self._queue.scope.given_up, False
+        calls = self._calling and CallService(self._calling.shared, actor.grant.remote)
+        inbox = Inbox([self._service, calls], actor.answer.remote, self._start)
+        self._workers.append(worker)
+        self._failed_starts = 0
+        try:
+            while not is_last:
+                self._changed.set()
+                report, is_last = await actor.report.remote()
+                inbox.take(report)
+                if calls and len(given_up) > worker.steps_given_up:
+                    worker.steps_given_up = len(given_up)
+                    actor.give_up.remote(given_up)
+        finally:
+            self._workers.remove(worker)
+            self._changed.set()
+            if calls:
+                calls.close()
+
+    def _finish(self, place: int, row: Row, reused: int) -> None:
+        del self._worker_of.pop(place).rows[place]
+        self._queue.finish(place, row, reused)
+
+    def _note_loss(self, worker: _WorkerState, error: RayError) -> None:
+        if not (rows := list(worker.rows.values())):
+            self._failed_starts += not self._workers
+            if self._failed_starts > _RETRIES:
+                self._session.stop(CallError(ErrorCode.ABORTED, f"Ray cannot start a worker: {error}"))
+            return
+        self._losses.update(worker.rows.keys())
+        if max(self._losses[place] for place in worker.rows) > _RETRIES:
+            numbers = f"rows {rows[0][1]} to {rows[-1][1]}"
+            self._session.stop(CallError(ErrorCode.ABORTED, f"Ray gave up on {numbers}: {error}"))
+        elif self._session.stopped_by is None:
+            log.warning("A Ray worker was lost; another takes its %d rows", len(rows))
+            self._next_blocks.appendleft(rows)
+            self._changed.set()
+
+    async def _run_rounds(self) -> None:
         while self._session.stopped_by is None and self._queue.next_round():
-            await run_all(self._blocks(), partial(self._run_block, service), limit)
+            blocks = self._blocks()
+            while self._session.stopped_by is None and (self._has_block(blocks) or self._worker_of):
+                worker = min(self._workers, key=lambda each: len(each.rows) - each.low_mark, default=None)
+                if worker and len(worker.rows) <= worker.low_mark and self._next_blocks:
+                    self._give(worker, self._next_blocks.popleft())
+                else:
+                    self._changed.clear()
+                    await self._changed.wait()
 
-    async def _collect_last_rows(self, service: DriverService) -> None:
-        """Rows that were under way are pending, but keep the steps that they finished."""
-        service.tell_to_stop(is_final=True)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_SECONDS_FOR_LAST_ROWS):
-                while service.has_running_blocks:
-                    await asyncio.sleep(0.01)
+    def _has_block(self, blocks: Iterator[list[Item]]) -> bool:
+        if not self._next_blocks and (block := next(blocks, None)):
+            self._next_blocks.append(block)
+        return bool(self._next_blocks)
+
+    def _give(self, worker: _WorkerState, block: list[Item]) -> None:
+        for item in block:
+            worker.rows[item[0]] = item
+            self._worker_of[item[0]] = worker
+        if self._calling is not None:
+            to_fill_slots = rows_under_way(self._queue.scope) // (self._cpus * _MOST_ROWS) - 1
+            worker.low_mark = len(block) * max(_BLOCKS_AHEAD, to_fill_slots)
+        worker.actor.run.remote(pickle.dumps(block), self._cpus)
 
     def _blocks(self) -> Iterator[list[Item]]:
-        variants = {graph: index for index, graph in enumerate(self._job.graphs)}
         actions = [node.action for node in self._job.graphs[0].nodes]
         has_files = any(
             isinstance(each, ReadStep) or (isinstance(each, PromptStep) and each.images) for each in actions
@@ -106,173 +280,32 @@ class _Driver:
             _MOST_ROWS_WITH_FILES if has_files else _MOST_ROWS,
             math.ceil(self._queue.round_size / (_BLOCKS_PER_CPU * self._cpus)),
         )
-        while self._session.stopped_by is None:
-            block, size = [], 0
-            for task in self._queue.items:
-                self._queue.start(task)  # Pending, unless it comes back.
-                block.append(Item(task.place, task.number, task.row, variants[task.graph], task.marks))
-                size += len(json.encode(task.row))
+        while True:
+            block: list[Item] = []
+            size = 0
+            for item in self._queue.items:
+                self._queue.start(item)  # Pending, unless it comes back.
+                block.append((item.place, item.number, item.row, item.graph.index, item.marks))
+                size += len(json.encode(item.row))
                 if len(block) >= most or size >= _MOST_BYTES:
                     break
             if not block:
                 return
             yield block
 
-    async def _run_block(self, service: DriverService, items: list[Item]) -> None:
-        block = items[0].place
-        service.unfinished[block] = {item.place for item in items}
-        try:
-            if fault := await self._task.remote(self._broker, [self._setup], block, items):
-                raise SetupError(f"a Ray worker cannot set the pipeline up: {fault}")
-        except RayTaskError:
-            raise
-        except RayError as error:
-            rows = f"rows {items[0].number} to {items[-1].number}"
-            self._session.stop(CallError(ErrorCode.ABORTED, f"Ray gave up on {rows}: {error}"))
-        finally:
-            service.forget(block)
-            del service.unfinished[block]
-
-
-class _NotStored(Exception):
-    pass
-
-
-class DriverService:
-    """Workers name its `on_` methods. Those that they wait for are async."""
-
-    def __init__(
-        self,
-        broker: Any,
-        session: Session,
-        config: Config,
-        group: asyncio.TaskGroup,
-        finish: Callable[[int, Row, int], None],
-    ) -> None:
-        self._broker = broker
-        self._session = session
-        self._folder = config.folder
-        self._text_of = FolderTexts(config)
-        self._group = group
-        self._finish = finish
-        self._channel = Channel(broker, DRIVER)
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._attempts: dict[int, str] = {}
-        """The channel of each running block."""
-        self._has_lost_event = False
-        self.unfinished: dict[int, set[int]] = {}
-        """The places of each block's rows that have not come back."""
-        for work in (self._channel.deliver(), self._channel.receive(self._handle), self._pass_on_stop()):
-            self._start(work)
-
-    def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-
-    def forget(self, block: int) -> None:
-        if sender := self._attempts.pop(block, None):
-            self._broker.close.remote(sender)
-
-    def tell_to_stop(self, *, is_final: bool) -> None:
-        for sender in self._attempts.values():
-            self._channel.send(sender, None, self._session.stopped_by, is_final)
-
-    @property
-    def has_running_blocks(self) -> bool:
-        return bool(self._attempts)
-
-    def _start(self, work: Any) -> None:
-        task = self._group.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-
     async def _pass_on_stop(self) -> None:
+        """Ends when no worker has a call in flight."""
         await self._session.stopping.wait()
-        self.tell_to_stop(is_final=False)
+        stops = [worker.actor.stop.remote(self._session.stopped_by) for worker in self._workers]
+        self._changed.set()
+        await asyncio.gather(*stops, return_exceptions=True)
+        await self._queue.scope.drain()
 
-    def _handle(self, sender: str, number: int | None, name: str, arguments: tuple[Any, ...]) -> None:
-        method = getattr(self, f"on_{name}")
-        if number is None:
-            method(sender, *arguments)
-        else:
-            self._start(self._answer(sender, number, method, arguments))
-
-    async def _answer(self, sender: str, number: int, method: Any, arguments: tuple[Any, ...]) -> None:
-        try:
-            self._channel.send(sender, number, await method(sender, *arguments))
-        except CallError as error:
-            self._channel.send(sender, number, error)
-
-    async def on_begin(self, sender: str, block: int) -> tuple[set[int], bool]:
-        """The rows that are still wanted, and whether events are."""
-        if block in self._attempts:
-            log.warning("A Ray worker was lost; another takes its %d rows", len(self.unfinished[block]))
-            self.forget(block)
-        if self._session.stopped_by is not None or block not in self.unfinished:
-            return set(), False
-        self._attempts[block] = sender
-        return self.unfinished[block], bool(self._session.observers)
-
-    async def on_end(self, sender: str) -> None:
-        """Its answer tells the worker that all its rows have arrived."""
-
-    def on_finish(self, sender: str, block: int, place: int, row: Row, reused: int) -> None:
-        if place in self.unfinished.get(block, ()):
-            self.unfinished[block].remove(place)
-            if error := row["_forge"]["error"]:
-                error["message"] = self._session.control.scrub(error["message"])
-            self._finish(place, row, reused)
-
-    def on_stop(self, sender: str, cause: CallError) -> None:
-        self._session.stop(cause)
-
-    def on_emit(self, sender: str, event: bytes) -> None:
-        try:
-            heard = pickle.loads(event)
-            if heard.type == "value-failed":  # Only the driver knows the keys.
-                heard.data["error"]["message"] = self._session.control.scrub(heard.data["error"]["message"])
-            self._session.emit(heard)
-        except (ImportError, AttributeError) as error:
-            if not self._has_lost_event:
-                log.warning("an event from a Ray worker holds a class that only the worker has: %s", error)
-            self._has_lost_event = True
-
-    def on_result(self, sender: str, step: str, combination: int, error: CallError | None) -> None:
-        self._session.control.note_result(step, combination, error)
-
-    async def on_ask(self, sender: str, request: Request, route: Route, how: AskOptions) -> Reply:
-        return await self._session.caller.ask(request, route, how)
-
-    async def on_call_app(self, sender: str, request: AppRequest, lineage: Lineage) -> Any:
-        return await self._session.caller.call_app(request, lineage)
-
-    async def on_window(self, sender: str, route: Route, how: AskOptions) -> int | None:
-        return await self._session.caller.window(route, how)
-
-    async def on_read_image(self, sender: str, name: object) -> Image:
-        return await self._session.control.read_image(name, self._folder)
-
-    async def on_read_text(self, sender: str, name: str) -> str:
-        return await self._text_of(name)
-
-    async def on_list_tools(self, sender: str, server: str) -> Message:
-        return await self._session.control.list_tools(server)
-
-    async def on_call_tool(self, sender: str, server: str, tool: str, arguments: dict[str, Any]) -> Message:
-        return await self._session.control.call_tool(server, tool, arguments)
-
-    async def on_stored(
-        self, sender: str, work: Work, result: Message | None, how: AskOptions
-    ) -> Message | None:
-        """The stored result. If there is none, `result` becomes it."""
-
-        async def offered() -> Message:
-            if result is None:
-                raise _NotStored
-            if work.is_step_result:
-                return result  # It is the step's value, which no model is told of here.
-            return replace(result, content=self._session.control.scrub(result.content))
-
-        with suppress(_NotStored):
-            return await self._session.caller.stored(work, offered, how)
-        return None
+    async def _end_workers(self) -> None:
+        for worker in self._workers:
+            worker.actor.end.remote()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SECONDS_FOR_LAST_ROWS):
+                while self._workers:
+                    self._changed.clear()
+                    await self._changed.wait()

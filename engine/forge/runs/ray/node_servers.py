@@ -18,7 +18,7 @@ from forge.core import limits
 from forge.core.chat import Request
 from forge.core.errors import CallError
 from forge.core.settings import RuntimeSpec
-from forge.runs.ray.channel import actor_on
+from forge.runs.ray.nodes import actor_class, nodes_with_cpus, on_node
 from forge.runtime import Address, EmbeddedServer
 from forge.runtime.faults import unavailable
 from forge.runtime.launch import HOST
@@ -66,9 +66,10 @@ class NodeServers:
 
     async def _open(self) -> Address:
         model = await ensure_model(self._spec.model)
-        every_node: Any = ray.nodes
-        nodes = [each["NodeID"] for each in every_node() if each["Alive"] and each["Resources"].get("CPU")]
-        actors = [actor_on(node, NodeServer, self._spec) for node in nodes]
+        actor = actor_class(NodeServer, cpus=0)
+        actors = [
+            actor.options(scheduling_strategy=on_node(node)).remote(self._spec) for node in nodes_with_cpus()
+        ]
         self._stack.push_async_callback(_stop_all, actors)
         faults = [each for each in await asyncio.gather(*(self._set_up(a, model) for a in actors)) if each]
         if not self._busy:

@@ -1,275 +1,173 @@
-"""A worker: runs one block of rows, and passes to the driver all that needs a key, the store or a file."""
+"""A worker: the actor that runs blocks of rows on one CPU."""
 
 import asyncio
+import logging
 import pickle
-import secrets
-from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
-from functools import cache
-from itertools import count
+from contextlib import AsyncExitStack, closing
 from pathlib import Path
-from typing import Any, Self
-from weakref import WeakValueDictionary
+from typing import Any
 
-import ray
-from msgspec import Struct
-from msgspec.structs import replace
-
-from forge.core.calls import AppRequest, AskOptions, Lineage, Work
-from forge.core.chat import Image, Message, Reply, Request
-from forge.core.errors import CallError, ForgeError, SetupError
-from forge.core.events import RunEvent
-from forge.core.formats import Row, RowFile
-from forge.core.settings import Endpoint, McpServer, Route, Settings
-from forge.core.values import digest
-from forge.pipeline.config import Config
-from forge.pipeline.document import Document
-from forge.pipeline.environment import Environment
-from forge.pipeline.load import compile_pipeline
-from forge.pipeline.names import Binding
+from forge.call.keys import CommandKey
+from forge.core.calls import Caller, RunStopped
+from forge.core.errors import CallError, ErrorCode, ForgeError, SetupError, UsageError
+from forge.core.formats import Row
+from forge.core.loop import allow_many_files, rare_collections
+from forge.core.settings import Settings
 from forge.plugins import Plugins
-from forge.runs.job import Job
-from forge.runs.ray.channel import DRIVER, Channel
-from forge.runs.row import Graph, RowRun, WorkItem, graphs_of
+from forge.runs.ray.access import KeylessSettings
+from forge.runs.ray.calls import CallService, CallSetup, WorkerCalls
+from forge.runs.ray.leases import Name, Units
+from forge.runs.ray.reports import Outbox, Remote
+from forge.runs.ray.services import DriverService, RemoteCaller, RemoteControl, RemoteLog
+from forge.runs.ray.setup import WorkerSetup
+from forge.runs.row import RowRun, WorkItem
+from forge.runs.sessions import LEAST_ROWS_UNDER_WAY, rows_under_way
 from forge.steps.concurrency import run_all
-from forge.steps.context import Session, TextOf
+from forge.steps.context import Session
 from forge.store.scratch import scratch_folder
 
+log = logging.getLogger("forge")
+
 _SECONDS_TO_USE_LAST_REPLIES = 0.2
-_WORKERS = 1024
-_FOR_THE_DRIVER = ("endpoints", "models", "stages", "input", "output", "then", "mcp")
+_LEAST_SECONDS_APART, _SECONDS_APART_PER_WORKER = 0.05, 0.005
+"""Of reports with `--worker-calls`. The driver then gets at most 200 a second."""
+
+Item = tuple[int, int, Row, int, dict[str, tuple[bytes, int]]]
+"""The fields of a WorkItem, with its graph's index in place of the graph."""
 
 
-class Item(Struct):
-    """A WorkItem, with its graph's index in place of the graph."""
+class Worker:
+    """Ray may begin calls to it in any order, so the driver waits for `start` before it makes others."""
 
-    place: int
-    number: int
-    row: Row
-    variant: int
-    marks: dict[str, tuple[bytes, int]]
-
-
-class WorkerCache:
-    """What a worker process keeps between blocks, so that a plugin loads once, and on one event loop."""
-
-    def __init__(self) -> None:
-        self.loop = asyncio.Runner()
-        self._kept = ExitStack()
-        self._graphs: dict[str, list[Graph]] = {}
-
-    def graphs(self, setup: ray.ObjectRef) -> list[Graph]:  # type: ignore[type-arg]
-        if (name := setup.hex()) not in self._graphs:
-            self._graphs[name] = ray.get(setup).unpack(self._kept.enter_context(scratch_folder()))
-        return self._graphs[name]
-
-
-_worker_cache = cache(WorkerCache)
-
-
-def run_block(broker: Any, setup: list[Any], block: int, items: list[Item]) -> str | None:
-    """`setup` is in a list so that Ray passes the reference. Gives the fault, if the set-up failed."""
-    try:
-        graphs = _worker_cache().graphs(setup[0])
-    except ForgeError as error:
-        return str(error)
-    tasks = [WorkItem(each.place, each.number, each.row, graphs[each.variant], each.marks) for each in items]
-    _worker_cache().loop.run(_BlockRun(Channel(broker, secrets.token_hex(8)), block).run(tasks))
-    return None
-
-
-class _BlockRun:
-    def __init__(self, channel: Channel, block: int) -> None:
-        self._block = block
-        self._channel = channel
-        self._driver = RemoteCaller(channel)
-        self._session = Session(self._driver, self._driver, {}, _WORKERS)
+    async def start(
+        self, setup: WorkerSetup, calling: CallSetup | None, workers: int, is_observed: bool
+    ) -> ForgeError | None:
+        """Gives the fault, if it cannot."""
+        self._stack = AsyncExitStack()
+        self._outbox = Outbox()
+        self._driver = Remote[DriverService](self._outbox, 0)
+        self._control = RemoteControl(self._driver)
+        self._calls: WorkerCalls | None = None
         self._running: dict[int, RowRun] = {}
-        self._halted = asyncio.Event()
+        self._blocks: set[asyncio.Task[None]] = set()
+        self._fault: BaseException | None = None
+        self._has_ended = False
+        root = self._stack.enter_context(scratch_folder())
+        try:
+            self._graphs, plugins = setup.unpack(root)
+        except ForgeError as error:
+            return SetupError(f"a Ray worker cannot set the pipeline up: {error}")
+        caller: Caller = RemoteCaller(self._driver, self._control.scrub)
+        if calling is not None:
+            try:
+                caller = await self._start_calls(calling, root / setup.folder, plugins, workers, caller)
+            except ForgeError as error:
+                return CallError(ErrorCode.AUTH, f"a Ray worker cannot make calls: {error}")
+        rows = rows_under_way(self._calls.scope) if self._calls else LEAST_ROWS_UNDER_WAY
+        observers: dict[str, Any] = {"on the driver": self._control.forward} if is_observed else {}
+        self._session = self._stack.enter_context(closing(Session(caller, self._control, observers, rows)))
+        if self._calls is not None and is_observed:
+            self._calls.caller.emit = self._session.emit
+        log.addHandler(RemoteLog(self._driver, self._control.scrub))
+        log.setLevel(logging.INFO)
+        log.propagate = False
+        return None
 
-    async def run(self, tasks: list[WorkItem]) -> None:
-        async with asyncio.TaskGroup() as group:
-            post = [group.create_task(self._channel.deliver())]
-            post.append(group.create_task(self._channel.receive(self._handle)))
-            wanted, is_observed = await self._driver.call("begin", self._block)
-            if is_observed:
-                self._session.observers["on the driver"] = self._driver.forward
-            left = (task for task in tasks if task.place in wanted)
-            rows = group.create_task(run_all(left, self._run_row, self._session.limit))
-            halted = group.create_task(self._halted.wait())
-            await asyncio.wait([rows, halted], return_when=asyncio.FIRST_COMPLETED)
-            await asyncio.wait([rows], timeout=_SECONDS_TO_USE_LAST_REPLIES)
-            rows.cancel()
-            await asyncio.wait([rows])
-            for place in list(self._running):
-                self._report(place)
-            self._session.close()
-            await self._driver.call("end")
-            for task in (*post, halted):
-                task.cancel()
+    async def _start_calls(
+        self, setup: CallSetup, folder: Path, plugins: Plugins, workers: int, others: Caller
+    ) -> WorkerCalls:
+        allow_many_files()
+        self._stack.enter_context(rare_collections())
+        settings, driver = setup.settings.with_keys(folder), Remote[CallService](self._outbox, 1)
+        calls = self._calls = WorkerCalls(setup, settings, plugins, workers, self._outbox, driver, others)
+        self._control.without_keys, self._control.on_halt = settings.scrub, calls.scope.halt
+        await self._stack.enter_async_context(calls.scope.service)
+        return calls
 
-    async def _run_row(self, task: WorkItem) -> None:
+    async def run(self, block: bytes, workers: int) -> None:
+        """Rows come back in reports, as they finish."""
+        if self._calls is not None:
+            self._outbox.seconds_apart = max(_LEAST_SECONDS_APART, _SECONDS_APART_PER_WORKER * workers)
+            for lease in self._calls.leases.values():
+                lease.share_among(workers)
+        items: list[Item] = pickle.loads(block)
+        rows = (
+            WorkItem(place, number, row, self._graphs[graph], marks)
+            for place, number, row, graph, marks in items
+        )
+        task = asyncio.create_task(run_all(rows, self._run_row, self._session.limit))
+        self._blocks.add(task)
+        task.add_done_callback(self._end_block)
+
+    async def report(self) -> tuple[bytes, bool]:
+        """With whether it is the last."""
+        report = await self._outbox.report()
+        if self._fault is not None:
+            raise self._fault
+        return report, self._has_ended
+
+    async def answer(self, answers: bytes) -> None:
+        self._outbox.answered(answers)
+
+    async def grant(self, name: Name, grant: Units | RunStopped) -> None:
+        assert self._calls is not None
+        self._calls.leases[name].granted(grant)
+
+    async def give_up(self, steps: dict[tuple[str, int], CallError]) -> None:
+        assert self._calls is not None
+        self._calls.scope.given_up |= steps
+
+    async def stop(self, cause: CallError) -> None:
+        """Begins no more, and waits for its calls in flight."""
+        self._session.stopped_by = self._session.stopped_by or cause
+        if self._calls is not None:
+            await self._calls.scope.drain()
+
+    async def end(self) -> None:
+        """Rows that are under way are pending, but keep the steps that they finished."""
+        if self._blocks:
+            await asyncio.wait(self._blocks, timeout=_SECONDS_TO_USE_LAST_REPLIES)
+        for block in self._blocks:
+            block.cancel()
+        await asyncio.gather(*self._blocks, return_exceptions=True)
+        for place in list(self._running):
+            self._report(place)
+        await self._stack.aclose()
+        for lease in self._calls.leases.values() if self._calls else ():
+            lease.end()
+        self._has_ended = True
+        self._outbox.wake()
+
+    async def _run_row(self, item: WorkItem) -> None:
         if self._session.stopped_by is None:
-            run = self._running[task.place] = RowRun(task, self._session)
+            run = self._running[item.place] = RowRun(item, self._session)
             await run.run()
-            self._report(task.place)
+            self._report(item.place)
 
     def _report(self, place: int) -> None:
         run = self._running.pop(place)
-        self._driver.tell("finish", self._block, place, run.output(), run.reused)
+        self._driver.tell(DriverService.finish, place, run.output(), run.reused)
 
-    def _handle(self, _: str, number: int | None, *message: Any) -> None:
-        if number is not None:
-            self._driver.answered(number, *message)
-        else:
-            self._stop(*message)
-
-    def _stop(self, cause: CallError, is_final: bool) -> None:
-        self._session.stopped_by = cause
-        if is_final:
-            self._halted.set()
+    def _end_block(self, task: asyncio.Task[None]) -> None:
+        self._blocks.remove(task)
+        if not task.cancelled() and task.exception() is not None:
+            self._fault = task.exception()
+            self._outbox.wake()
 
 
-class WorkerSetup(Struct, frozen=True):
-    data: dict[str, Any]
-    settings: Settings
-    binding: Binding
-    needs: dict[tuple[int, str], frozenset[str]]
-    folder: Path
-    files: dict[str, tuple[Path, bytes]]
-    """By the name that the pipeline gives. Like `folder`, each path starts below the driver's root."""
-    revisions: dict[str, str]
-    tables: dict[bytes, tuple[bytes, list[str]]]
-    """The rows of each, as JSONL, and its columns."""
+def fault_of_node(keyless: KeylessSettings) -> str | None:
+    """Why workers on this node could not call the endpoints."""
 
-    @classmethod
-    def of(cls, job: Job) -> Self:
-        pipeline, config = job.pipeline, job.pipeline.config
-        data = {key: value for key, value in config.document.data.items() if key not in _FOR_THE_DRIVER}
-        loaded = config.section("files")
-        data["vars"] = {name: value for name, value in pipeline.constants.items() if name not in loaded}
-        endpoints = tuple(
-            Endpoint(each.id, "", model=each.model, models=each.models, priority=each.priority)
-            for each in config.settings.endpoints
-        )
-        mcp = {name: McpServer(name, each.version) for name, each in config.settings.mcp.items()}
-        needs = {
-            (index, node.name): node.needs for index, graph in enumerate(job.graphs) for node in graph.nodes
-        }
-        try:
-            files = {
-                name: (_rootless(path), path.read_bytes()) for name, path in config.plugins.files.items()
-            }
-        except OSError as error:
-            raise SetupError(f"cannot send {error.filename} to the workers: {error.strerror}") from None
-        folder = _rootless(config.folder)
-        tables = {key: (each.rows.path.read_bytes(), each.columns) for key, each in config.tables.items()}
-        return cls(
-            data, Settings(endpoints, mcp=mcp), job.binding, needs, folder, files, config.revisions, tables
-        )
+    async def run_key_commands(settings: Settings) -> None:
+        for endpoint in (*settings.endpoints, *settings.apps):
+            if endpoint.key_command is not None:
+                await CommandKey(endpoint, endpoint.key_command).current()
 
-    def unpack(self, root: Path) -> list[Graph]:
-        """The files keep their places relative to each other, below `root`."""
-        folder = root / self.folder
-        folder.mkdir(parents=True, exist_ok=True)
-        for path, content in self.files.values():
-            (root / path).parent.mkdir(parents=True, exist_ok=True)
-            (root / path).write_bytes(content)
-        files = {name: root / path for name, (path, _) in self.files.items()}
-        plugins = Plugins(self.data.get("plugins", ()), folder, files)
-        document = Document("on a Ray worker", self.data, {})
-        config = Config(None, folder, document, Environment(root), plugins, self.settings, None)
-        config.is_offline, config.revisions = True, self.revisions
-        pipeline = compile_pipeline(config, {})
-        for key, table in config.tables.items():
-            lines, columns = self.tables[key]
-            (copy := root / f"table-{key.hex()}.jsonl").write_bytes(lines)
-            table.fill(RowFile(copy), columns)
-        document.raise_problems()
-        for (index, name), needs in self.needs.items():
-            pipeline.variants[index].steps[name].node.needs = needs
-        return graphs_of(pipeline, self.binding)
-
-
-def _rootless(path: Path) -> Path:
-    """The last part is kept even if it is a link, as its extension tells the format."""
-    whole = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
-    return whole.relative_to(whole.anchor)
-
-
-class RemoteCaller:
-    """A Caller and a RunControl. `service.DriverService` is the other end."""
-
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
-        self._numbers = count()
-        self._answers: dict[int, asyncio.Future[Any]] = {}
-        self._working_steps: set[tuple[str, int]] = set()
-        self._locks = WeakValueDictionary[bytes, asyncio.Lock]()
-
-    def tell(self, method: str, *arguments: Any) -> None:
-        self._channel.send(DRIVER, None, method, arguments)
-
-    async def call(self, method: str, *arguments: Any) -> Any:
-        number = next(self._numbers)
-        self._channel.send(DRIVER, number, method, arguments)
-        answer = self._answers[number] = asyncio.get_running_loop().create_future()
-        try:
-            return await answer
-        finally:
-            del self._answers[number]
-
-    def answered(self, number: int, outcome: Any) -> None:
-        if (answer := self._answers.get(number)) is not None and not answer.done():
-            (answer.set_exception if isinstance(outcome, CallError) else answer.set_result)(outcome)
-
-    async def ask(self, request: Request, route: Route, how: AskOptions) -> Reply:
-        """The listener hears the reply all at once, as it would a stored one."""
-        reply: Reply = await self.call("ask", request, route, replace(how, listener=None))
-        return reply
-
-    async def window(self, route: Route, how: AskOptions) -> int | None:
-        window: int | None = await self.call("window", route, how)
-        return window
-
-    async def stored(self, work: Work, make: Callable[[], Awaitable[Message]], how: AskOptions) -> Message:
-        """No lock is held across workers, which may die with it. The first result kept is everyone's."""
-        how = replace(how, listener=None)
-        async with self._locks.setdefault(digest((work, work.is_shared or how.lineage.path)), asyncio.Lock()):
-            result: Message | None = await self.call("stored", work, None, how)
-            return result or await self.call("stored", work, await make(), how)
-
-    async def call_app(self, request: AppRequest, lineage: Lineage) -> Any:
-        return await self.call("call_app", request, lineage)
-
-    def scrub(self, text: str) -> str:
-        return text  # The driver does, as only it knows the keys.
-
-    async def read_image(self, name: object, folder: Path) -> Image:
-        image: Image = await self.call("read_image", name)
-        return image
-
-    async def read_text(self, name: str, text_of: TextOf) -> str:
-        text: str = await self.call("read_text", name)  # The files are on the driver.
-        return text
-
-    async def list_tools(self, server: str) -> Message:
-        listing: Message = await self.call("list_tools", server)
-        return listing
-
-    async def call_tool(self, server: str, tool: str, arguments: dict[str, Any]) -> Message:
-        result: Message = await self.call("call_tool", server, tool, arguments)
-        return result
-
-    def halt(self, cause: CallError) -> None:
-        self.tell("stop", cause)
-
-    def note_result(self, step: str, combination: int, error: CallError | None) -> None:
-        """After a success, the driver needs to know no more."""
-        if (step, combination) not in self._working_steps:
-            self.tell("result", step, combination, error)
-            if error is None:
-                self._working_steps.add((step, combination))
-
-    def forward(self, event: RunEvent) -> None:
-        self.tell("emit", pickle.dumps(event))
+    try:
+        with scratch_folder() as folder:
+            asyncio.run(run_key_commands(keyless.with_keys(folder)))
+    except UsageError as error:
+        return str(error)
+    except CallError as error:
+        return error.message
+    return None
