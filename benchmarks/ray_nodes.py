@@ -22,6 +22,7 @@ class Nodes:
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_TMPDIR": self.folder.name,
+            "RAY_worker_niceness": "0",  # At its usual 15, any other work on the machine starves them.
         }
         self._process = subprocess.Popen(
             [sys.executable, __file__],
