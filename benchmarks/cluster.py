@@ -9,7 +9,6 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -67,7 +66,9 @@ def compare_workers(nodes, folder, options):
     is_met = one / two >= LEAST_GAIN
     outcome = f"{LEAST_GAIN}x: {'met' if is_met else 'MISSED'}"
     header = ["Work", "One worker", "Two workers", "Least gain"]
-    print(markdown([header, ["A CPU-heavy step", f"{one:.1f} s", f"{two:.1f} s ({one / two:.2f}x)", outcome]]))
+    print(
+        markdown([header, ["A CPU-heavy step", f"{one:.1f} s", f"{two:.1f} s ({one / two:.2f}x)", outcome]])
+    )
     return is_met
 
 
@@ -105,13 +106,17 @@ def compare_cpu(nodes, folder, options):
         for title, flags in ways.items():
             # Passing every call to the driver is slow, and has no target.
             repeats = 1 if flags is on_ray else options.repeats
-            small, large = (min(cpu_of_job(nodes, bench, url, rows, flags) for _ in range(repeats)) for rows in sizes)
+            small, large = (
+                min(cpu_of_job(nodes, bench, url, rows, flags) for _ in range(repeats)) for rows in sizes
+            )
             driver, workers = ((large[each] - small[each]) / (sizes[1] - sizes[0]) for each in (0, 1))
             costs[title] = driver, workers, small[0] - driver * sizes[0]
             outputs.add(large[2])
     if len(outputs) > 1:
         sys.exit("The runs did not give the same rows.")
-    lines = [["Run", "Driver's CPU a row", "Nodes' CPU a row", "Driver's CPU to start", "Limit for the driver"]]
+    lines = [
+        ["Run", "Driver's CPU a row", "Nodes' CPU a row", "Driver's CPU to start", "Limit for the driver"]
+    ]
     for title, (driver, workers, start) in costs.items():
         share = driver / costs["A plain run"][0]
         on_nodes = f"{workers * 1e6:.0f} us" if ways[title] else ""

@@ -84,7 +84,7 @@ async def on_worker(job, store):
         setup = CallSetup(KeylessSettings.of(config), {}, {}, store.run, set(), False)
         settings, others = setup.settings.with_keys(config.folder), RemoteCaller(Remote(outbox, 0))
         caller = WorkerCalls(setup, settings, config.plugins, 1, outbox, Remote(outbox, 1), others)
-        calls = CallService(SharedCalls(scope, session.caller.cache, {}), print)
+        calls = CallService(SharedCalls(scope, session.caller.cache, {}, None), print)
         async with caller.scope.service, linked(outbox, DriverService(session, config, print), calls):
             yield caller
             await caller.window(Route(), AskOptions(Lineage("s")))  # Its last replies go with this.

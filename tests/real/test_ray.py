@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from forge.store.run_files import CALLS, lines_of
 from forge.testing import Answer, Failure, ToolCall
 
 pytestmark = [pytest.mark.real, pytest.mark.ray]
@@ -309,7 +310,9 @@ def test_workers_call_with_their_own_key_and_the_run_is_a_plain_one(
     assert 'forge_request_seconds_count{model="fake"} 84' in (tmp_path / "metrics").read_text()
     assert 'forge_queue_depth{model="fake"} 0' in (tmp_path / "metrics").read_text()
     assert (tmp_path / "events.txt").read_text().count("attempt-completed") == 84
-    assert NODE_KEY not in on_ray
+    (kept,) = tmp_path.glob(f".forge/**/{CALLS}")
+    assert len(list(lines_of(kept))) == 120
+    assert NODE_KEY not in on_ray + repr(list(lines_of(kept)))
     assert (plain(), len(server.calls)) == (on_ray, 85)  # The failed call is tried again.
 
     write("rows.jsonl", numbered(42)[::-1])

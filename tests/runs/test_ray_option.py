@@ -75,7 +75,9 @@ def test_a_key_that_is_written_in_the_pipeline_is_not_sent(run, fake_server, end
 def test_a_key_that_is_written_in_a_registry_is_not_sent(run, write):
     profile = {"id": "main", "base_url": "http://127.0.0.1:9", "model": "m", "api_key": KEY}
     write("registry.json", json.dumps({"profiles": [profile]}))
-    result = run("steps: {a: {prompt: Hi}}", None, "--registry=registry.json", "--ray=nowhere", "--worker-calls")
+    result = run(
+        "steps: {a: {prompt: Hi}}", None, "--registry=registry.json", "--ray=nowhere", "--worker-calls"
+    )
     assert (result.exit_code, "'main' has a key written in a file" in result.stderr) == (2, True)
 
 

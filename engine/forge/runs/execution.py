@@ -197,7 +197,9 @@ class Execution:
     async def _feed(self, lines: OrderedLines, scope: CallScope, session: Session) -> None:
         early = self._early_stop
         rounds = early.rounds() if early else None
-        queue = RowQueue(self.phase, scope, session, [self.tally, early or lines], rounds)
+        queue = RowQueue(
+            self.phase, scope, session, [self.tally, early or lines], rounds, self._publisher.kept
+        )
         await queue.run(self._scheduler, self._give_up)
         if early:
             # Only now is it known which rows come out, and so what their places are.

@@ -17,6 +17,7 @@ from forge.runs.job import Job
 from forge.runs.row import RowRun, WorkItem
 from forge.steps.concurrency import run_all
 from forge.steps.context import Session
+from forge.store.run_files import RunFiles
 from forge.store.scratch import InOrder
 
 _ROWS_BETWEEN_YIELDS = 256
@@ -43,11 +44,13 @@ class RowQueue:
         session: Session,
         sinks: Sequence[RowSink],
         rounds: Iterable[int] | None = None,
+        kept: RunFiles | None = None,
     ) -> None:
         """`rounds` says how many items go next, once the sinks have had all before. Without it, all go."""
         self.job = job
         self.scope = scope
         self.session = session
+        self.kept = kept
         self.items: Iterator[WorkItem] = iter(())
         """Those of this round that have not been taken."""
         self.round_size = 0

@@ -85,32 +85,19 @@ class RunFiles:
         self, lineage: Lineage, request: Request, reply: Reply | None, error: CallError | None
     ) -> None:
         """On the path of every call, so it only encodes."""
-        for message in request.messages:
-            if message.images:
-                request = _without_image_data(request)
-                break
-        if reply is not None and reply.vectors:
-            reply = replace(reply, vectors=())
-        calls, size = self._calls, len(self._calls)
-        line = (
-            lineage.position,
-            lineage.row,
-            lineage.combination,
-            lineage.step,
-            lineage.sample,
-            request,
-            reply,
-            error and str(error).encode(errors="replace").decode(),
-        )
-        try:
-            _encode_into(line, calls, -1)
-        except ValueError, TypeError:
-            del calls[size:]
-            self.layout.calls_missing = "Some calls held text that could not be written."
-            return
-        calls.append(10)
-        if size > _FRAME_BYTES:
+        if not write_call(self._calls, lineage, request, reply, error):
+            self.note_unwritten_call()
+        if len(self._calls) > _FRAME_BYTES:
             self._flush_calls()
+
+    def add_calls(self, lines: bytes) -> None:
+        """What `write_call` wrote on a Ray worker."""
+        self._calls += lines
+        if len(self._calls) > _FRAME_BYTES:
+            self._flush_calls()
+
+    def note_unwritten_call(self) -> None:
+        self.layout.calls_missing = "Some calls held text that could not be written."
 
     def _flush_calls(self) -> None:
         if self._call_bytes >= limits.RECORDED_CALLS_BYTES:
@@ -161,14 +148,46 @@ class RunFiles:
             return file.write(zstd.compress(self._masked(lines), 1))
 
     def _masked(self, data: bytes) -> bytes:
-        """Only within texts, so that it is still JSON whatever a key looks like."""
-        secrets = self._secrets()
-        if not (secrets and any(map(data.lower().__contains__, {each.encode().lower() for each in secrets}))):
-            return data
-        return _STRING.sub(
-            lambda text: text[0] if _FIELD_NAME.fullmatch(text[0]) else scrubbed_bytes(text[0], secrets),
-            data,
-        )
+        return masked_json(data, self._secrets())
+
+
+def masked_json(data: bytes, secrets: Sequence[str]) -> bytes:
+    """Only within texts, so that it is still JSON whatever a key looks like."""
+    if not (secrets and any(map(data.lower().__contains__, {each.encode().lower() for each in secrets}))):
+        return data
+    return _STRING.sub(
+        lambda text: text[0] if _FIELD_NAME.fullmatch(text[0]) else scrubbed_bytes(text[0], secrets), data
+    )
+
+
+def write_call(
+    lines: bytearray, lineage: Lineage, request: Request, reply: Reply | None, error: CallError | None
+) -> bool:
+    """Adds a KeptCall's line. False if it holds text that JSON cannot."""
+    for message in request.messages:
+        if message.images:
+            request = _without_image_data(request)
+            break
+    if reply is not None and reply.vectors:
+        reply = replace(reply, vectors=())
+    size = len(lines)
+    line = (
+        lineage.position,
+        lineage.row,
+        lineage.combination,
+        lineage.step,
+        lineage.sample,
+        request,
+        reply,
+        error and str(error).encode(errors="replace").decode(),
+    )
+    try:
+        _encode_into(line, lines, -1)
+    except ValueError, TypeError:
+        del lines[size:]
+        return False
+    lines.append(10)
+    return True
 
 
 def _without_image_data(request: Request) -> Request:

@@ -44,6 +44,7 @@ from forge.runs.ray.leases import (
 )
 from forge.runs.ray.reports import Outbox, Remote
 from forge.store.replies import StoredReply
+from forge.store.run_files import RunFiles, masked_json, write_call
 
 _Wanted = tuple[bytes, bytes, ResolvedRoute | None]
 
@@ -60,7 +61,10 @@ class CallSetup(Struct, frozen=True):
 class SharedCalls:
     """What the driver keeps for all workers."""
 
-    def __init__(self, scope: CallScope, cache: ReplyCache, ledgers: dict[Name, Ledger]) -> None:
+    def __init__(
+        self, scope: CallScope, cache: ReplyCache, ledgers: dict[Name, Ledger], kept: RunFiles | None
+    ) -> None:
+        self.kept = kept
         self.scope = scope
         self.cache = cache
         self.ledgers = ledgers
@@ -169,6 +173,14 @@ class CallService:
 
     def fell_back(self, source: str, destination: str, reason: str) -> None:
         self._metrics.fell_back(source, destination, reason)
+
+    def note_calls(self, lines: bytes) -> None:
+        if self._shared.kept is not None:
+            self._shared.kept.add_calls(lines)
+
+    def note_unwritten_call(self) -> None:
+        if self._shared.kept is not None:
+            self._shared.kept.note_unwritten_call()
 
     def note_load(self, in_flight: int, queued: dict[str, int]) -> None:
         self._scope.in_flight += in_flight - self._in_flight
@@ -347,6 +359,8 @@ class WorkerCalls:
         self.scope = CallScope(service, budget=budget)
         replies = _RemoteReplies(driver, setup, self._metrics)
         self.caller = StoredCaller(_ReleasingSource(self.scope, replies), replies)
+        self.caller.note_call = self._note_call
+        self._call_lines = bytearray()
         self._checked: set[tuple[object, ...]] = set()
         outbox.before_report.append(self._add_news)
 
@@ -369,7 +383,17 @@ class WorkerCalls:
     async def call_app(self, request: AppRequest, lineage: Lineage) -> Any:
         return await self.caller.call_app(request, lineage)
 
+    def _note_call(
+        self, lineage: Lineage, request: Request, reply: Reply | None, error: CallError | None
+    ) -> None:
+        if not write_call(self._call_lines, lineage, request, reply, error):
+            self._driver.tell(CallService.note_unwritten_call)
+
     def _add_news(self) -> None:
+        if self._call_lines:
+            lines = masked_json(bytes(self._call_lines), self.scope.settings.current_secrets())
+            self._driver.tell(CallService.note_calls, lines)
+            self._call_lines.clear()
         self._driver.tell(CallService.note_load, self.scope.in_flight, dict(self._metrics.waiting))
         for name, lease in self.leases.items():
             if news := lease.news():

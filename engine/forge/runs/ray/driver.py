@@ -71,7 +71,7 @@ class RayScheduler:
         setup = CallSetup(
             keyless, stages, self._limits, store.run, store.own_faults(), store.has_version_1_replies()
         )
-        return _Calling(ray.put(setup), SharedCalls(queue.scope, cache, self._ledgers))
+        return _Calling(ray.put(setup), SharedCalls(queue.scope, cache, self._ledgers, queue.kept))
 
 
 def _check_nodes(keyless: KeylessSettings) -> None:
