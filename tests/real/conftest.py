@@ -74,6 +74,12 @@ def gguf():
 
 
 @pytest.fixture
+def granite():
+    """The examples' model, which can call tools."""
+    return asyncio.run(ensure_model("hf:ibm-granite/granite-4.0-350m")).path
+
+
+@pytest.fixture
 def new_server(request, tmp_path_factory):
     def new_server(name):
         server = Server(tmp_path_factory.mktemp(name))

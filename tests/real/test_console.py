@@ -1,13 +1,23 @@
-"""The console in Chromium, on the embedded model."""
+"""Chats on the embedded model, in Chromium and in a terminal."""
 
 import json
+import subprocess
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
+from forge.store.chats import ChatStore
+
 pytestmark = pytest.mark.real
 
 PATIENCE = 300_000
+
+
+def say(page, text):
+    page.get_by_role("button", name="Send").wait_for()
+    page.get_by_label("Message", exact=True).fill(text)
+    page.get_by_role("button", name="Send").click()
 
 
 def test_a_chat_with_a_stopped_reply_outlives_the_server(gguf, browser_page, serve, pipeline):
@@ -17,19 +27,14 @@ def test_a_chat_with_a_stopped_reply_outlives_the_server(gguf, browser_page, ser
     file = pipeline(f"endpoints: {json.dumps(endpoints)}\npresets: {{greedy: {{temperature: 0}}}}")
     replies = page.get_by_role("article", name="Reply")
 
-    def say(text):
-        page.get_by_role("button", name="Send").wait_for()
-        page.get_by_label("Message", exact=True).fill(text)
-        page.keyboard.press("Enter")
-
     server = serve(file)
     page.goto(server.url)
     page.get_by_label("Preset").select_option("greedy")
-    say("What is the capital of France?")
+    say(page, "What is the capital of France?")
     replies.first.get_by_text("tokens/s").wait_for()
     expect(replies.first).to_contain_text("Paris")
 
-    say("Write a very long story about a dragon, in twenty chapters.")
+    say(page, "Write a very long story about a dragon, in twenty chapters.")
     replies.nth(1).locator(".prose p").first.wait_for()
     page.get_by_role("button", name="Stop").click()
     replies.nth(1).get_by_text("Stopped", exact=True).wait_for()
@@ -43,3 +48,28 @@ def test_a_chat_with_a_stopped_reply_outlives_the_server(gguf, browser_page, ser
     replies.nth(1).get_by_text("Stopped", exact=True).wait_for()
     expect(replies.first).to_contain_text("Paris")
     expect(replies.nth(1).locator(".prose")).to_contain_text(first_word)
+
+
+SHOP = """
+plugins: [%s]
+endpoints: {local: {runtime: {model: %s, slots: 1}}}
+defaults: {temperature: 0, max_tokens: 400}
+steps:
+  quote:
+    uses: agent
+    with:
+      goal: unused
+      max_steps: 1
+      review: false
+      specialists: {pricer: {system: Take every price from the tool., tools: [price]}}
+"""
+
+
+def test_agent_mode_answers_with_a_tools_result(granite, pipeline, spawn_forge, tmp_path):
+    tools = Path(__file__).parents[2] / "pipelines/agent_tools.py"
+    file = pipeline(SHOP % (json.dumps(str(tools)), json.dumps(str(granite))))
+    process = spawn_forge("chat", file, "--agent", stdin=subprocess.PIPE)
+    answer, progress = process.communicate("What is the price of one chain?\n", PATIENCE / 1000)
+    assert (process.returncode, "19.5" in answer) == (0, True), progress + answer
+    reply = ChatStore(tmp_path / ".forge").messages(1)[1]
+    assert (reply.content, reply.work[0].thinking.split()[0]) == (answer.strip(), "price")

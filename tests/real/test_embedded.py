@@ -1,6 +1,5 @@
 """The pipelines that a new user runs first, on the model that forge starts by itself."""
 
-import asyncio
 import contextlib
 import json
 import os
@@ -11,17 +10,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from forge.runtime.pull import ensure_model
-
 pytestmark = [pytest.mark.real, pytest.mark.usefixtures("granite")]
 
 PIPELINES = Path(__file__).parents[2] / "pipelines"
 RUN_SECONDS = 600
-
-
-@pytest.fixture
-def granite():
-    asyncio.run(ensure_model("hf:ibm-granite/granite-4.0-350m"))
 
 
 @pytest.fixture
