@@ -16,8 +16,8 @@ pytestmark = pytest.mark.real
 QUESTIONS = ("Say hello.", "Write a very long story about a dragon.")
 PIPELINE = """
 input: {rows}
-endpoints: {{local: {{url: "{url}", model: smol, api_key_env: SERVER_KEY}}}}
-models: {{smol: {{price: {{input: 1000, output: 4000}}}}}}
+endpoints: {{local: {{url: "{url}", model: "{model}", api_key_env: SERVER_KEY}}}}
+models: {{"{model}": {{price: {{input: 1000, output: 4000}}}}}}
 steps: {{said: {{prompt: "{{{{ question }}}}", temperature: 0, max_tokens: 24}}}}
 """
 
@@ -32,20 +32,25 @@ def address(gguf):
             thread.wait(server.stop())
 
 
+def ask(address, path, body=None):
+    headers = {"Authorization": f"Bearer {address.api_key}", "Content-Type": "application/json"}
+    request = urllib.request.Request(address.url + path, body and json.dumps(body).encode(), headers)
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=120) as response:
+        return json.load(response)
+
+
 def own_counts(address, question):
     """The tokens that the server read and wrote, asked without forge."""
     body = {"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": 24}
-    headers = {"Authorization": f"Bearer {address.api_key}", "Content-Type": "application/json"}
-    request = urllib.request.Request(f"{address.url}/v1/chat/completions", json.dumps(body).encode(), headers)
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=120) as response:
-        timings = json.load(response)["timings"]
+    timings = ask(address, "/v1/chat/completions", body)["timings"]
     return timings["cache_n"] + timings["prompt_n"], timings["predicted_n"]
 
 
 def test_tokens_and_cost_are_the_servers_own_even_for_a_cut_reply(address, run, tmp_path, monkeypatch):
     monkeypatch.setenv("SERVER_KEY", address.api_key)
     rows = json.dumps([{"question": each} for each in QUESTIONS])
-    result = run(PIPELINE.format(rows=rows, url=address.url), None, "--report", "report.html")
+    model = ask(address, "/v1/models")["data"][0]["id"]
+    result = run(PIPELINE.format(rows=rows, url=address.url, model=model), None, "--report", "report.html")
     assert result.rows[1]["_forge"]["error"]["code"] == "TRUNCATED"
 
     text, counts = (

@@ -1,8 +1,10 @@
 """The index of a kept run: a temporary file, made when the run is opened."""
 
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import batched, dropwhile, groupby, islice
+from functools import cached_property
+from itertools import batched, chain, compress, dropwhile, groupby, islice
 from typing import Any
 
 from msgspec import json
@@ -14,10 +16,10 @@ from forge.store.run_files import CallPlace, KeptCall, PhaseLayout, frames
 from forge.store.scratch import scratch_db
 
 _TABLES = (
-    "CREATE TABLE rows (id INTEGER PRIMARY KEY, rank, tags, numbers, input)",
+    "CREATE TABLE rows (id INTEGER PRIMARY KEY, tags, input)",
     "CREATE TABLE texts (id INTEGER PRIMARY KEY, text)",
     "CREATE TABLE lines (id INTEGER PRIMARY KEY, phase, line)",
-    "CREATE TABLE inputs (id INTEGER PRIMARY KEY, rank, tags)",
+    "CREATE TABLE inputs (id INTEGER PRIMARY KEY, tags)",
     "CREATE TABLE calls (phase, row, combination, frame, first, last)",
 )
 _RANKS = {outcome: rank for rank, outcome in enumerate(OUTCOMES)}
@@ -29,6 +31,27 @@ Query = Mapping[str, str]
 """Tags that a row must have, by name; and `search`, and `least` and `most` for a `score` that is a number."""
 
 
+class Listing:
+    """The ids in one list, by tag and by rank. It is in memory, at four bytes for each tag of each."""
+
+    def __init__(self) -> None:
+        self.by_tag = defaultdict[str, array[int]](lambda: array("I"))
+        self._by_rank = defaultdict[int, array[int]](lambda: array("I"))
+
+    def add(self, id: int, rank: int, tags: Iterable[str]) -> None:
+        self._by_rank[rank].append(id)
+        for each in tags:
+            self.by_tag[each].append(id)
+
+    @cached_property
+    def counts(self) -> Counter[str]:
+        """To be read once all are added."""
+        return Counter({name: len(ids) for name, ids in self.by_tag.items()})
+
+    def in_order(self) -> Iterator[int]:
+        return chain.from_iterable(self._by_rank[rank] for rank in sorted(self._by_rank))
+
+
 class RunIndex:
     def __init__(self, run: KeptRun, *, is_searched: bool = True) -> None:
         self.run = run
@@ -36,9 +59,12 @@ class RunIndex:
         phases = enumerate(run.summary.phases_run, 1)
         self.readers = {phase: RowReader(summary, phase) for phase, summary in phases}
         self.layouts: dict[int, PhaseLayout] = {}
-        self.counts: Counter[str] = Counter()
-        """How many rows have each tag."""
-        self.input_counts: Counter[str] = Counter()
+        self.listings = {"rows": Listing(), "inputs": Listing()}
+        """By the name of the table that has their tags as text. A comparison adds its own."""
+        self._numbers = defaultdict[str, tuple[array[int], array[float]]](lambda: (array("I"), array("d")))
+        """By score: the rows that have a number, and those numbers."""
+        self._input_ids = array("I", [0])
+        """For each row of the first phase, the first row with its input."""
         self.outcomes: Counter[str] = Counter()
         """Of the last phase, as are the tokens."""
         self.tokens: defaultdict[str, Counter[tuple[int | None, int | None]]] = defaultdict(Counter)
@@ -59,6 +85,11 @@ class RunIndex:
 
     def close(self) -> None:
         self.db.close()
+
+    @property
+    def counts(self) -> Counter[str]:
+        """How many rows have each tag."""
+        return self.listings["rows"].counts
 
     @property
     def has_matrix(self) -> bool:
@@ -82,18 +113,20 @@ class RunIndex:
                 entries += [self._entry(row, group[0].id) for row in group]
                 if width > 1:
                     self._add_input(group)
-            self.db.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", entries)
+            self.db.executemany("INSERT INTO rows VALUES (?, ?, ?)", entries)
 
     def _entry(self, row: ReadRow, input_id: int) -> tuple[Any, ...]:
-        self.counts.update(tags := list(self.readers[row.phase].tags(row)))
+        tags = list(self.readers[row.phase].tags(row))
         row.tags, outcome = joined([*tags, f"row={row.facts.row}&"]), row.outcome
         if row.phase == len(self.readers):
             self.outcomes[outcome] += 1
             for step, entry in row.facts.steps.items():
                 self.tokens[f"{step} · {entry.model}"][entry.input_tokens, entry.output_tokens] += 1
-        numbers = row.facts.scores and row.numbers
-        rank = _RANKS[outcome] - row.phase * len(_RANKS)
-        return row.id, rank, row.tags, json.encode(numbers).decode() if numbers else None, input_id
+        for name, number in row.numbers.items() if row.facts.scores else ():
+            self._numbers[name][0].append(row.id)
+            self._numbers[name][1].append(number)
+        self.listings["rows"].add(row.id, _RANKS[outcome] - row.phase * len(_RANKS), tags)
+        return row.id, row.tags, input_id
 
     def _add_input(self, rows: list[ReadRow]) -> None:
         """It has the tags of all its rows, and those that compare them."""
@@ -112,12 +145,12 @@ class RunIndex:
             "answers": any(row.cells.get(step) != first.cells.get(step) for row in rows for step in steps),
         }
         own = [tag("differ", name) for name, differs in differences.items() if differs]
-        self.input_counts.update(own := own or [tag("differ", "nothing")])
+        own = [*(own or [tag("differ", "nothing")]), *tags]
+        self._input_ids.extend([first.id] * len(rows))
         shared = {f"{each}&" for row in rows for each in row.tags.split("&") if each}
         rank = 0 if differences["results"] else 1 if differences["answers"] else 2
-        self.db.execute(
-            "INSERT INTO inputs VALUES (?, ?, ?)", (first.id, rank, joined([*own, *tags, *sorted(shared)]))
-        )
+        self.listings["inputs"].add(first.id, rank, own)
+        self.db.execute("INSERT INTO inputs VALUES (?, ?)", (first.id, joined([*own, *sorted(shared)])))
 
     def _add_calls(self) -> None:
         decode = json.Decoder(CallPlace).decode_lines
@@ -163,23 +196,30 @@ class RunIndex:
 
     def find(self, table: str, query: Query) -> list[int]:
         """The ids that match in `rows`, `inputs` or a comparison's table, those most worth a look first."""
-        conditions, values = ["true"], []
+        listing = self.listings[table]
+        found: set[int] | None = None
         for name, value in query.items():
-            if name == "search":
-                ids = "SELECT id FROM texts WHERE instr(text, ?)"
-                inputs = f"SELECT input FROM rows WHERE id IN ({ids})"
-                conditions.append(f"id IN ({inputs if table == 'inputs' else ids})")
-                values.append(value.lower())
-            elif name not in ("least", "most"):
-                conditions.insert(0, "instr(tags, ?)")
-                values.insert(0, f"&{tag(name, value)}")
-            elif table != "inputs":
-                sign = ">=" if name == "least" else "<="
-                conditions.append(f"numbers ->> ? {sign} CAST(? AS REAL)")
-                values += [f"$.{json.encode(query.get('score', '')).decode()}", value]
-        statement = f"SELECT id FROM {table} WHERE {' AND '.join(conditions)} ORDER BY rank, id"
-        (ids_found,) = self.db.execute(f"SELECT json_group_array(id) FROM ({statement})", values).fetchone()
-        return json.decode(ids_found, type=list[int])
+            ids: Iterable[int] | None = listing.by_tag.get(tag(name, value))
+            if ids is None:
+                ids = self._rows_with(name, value, query)
+                if table == "inputs":  # An input is found by any of its rows.
+                    ids = [self._input_ids[id] for id in ids if id < len(self._input_ids)]
+            found = set(ids) if found is None else found.intersection(ids)
+        return list(listing.in_order() if found is None else filter(found.__contains__, listing.in_order()))
+
+    def _rows_with(self, name: str, value: str, query: Query) -> Iterable[int]:
+        if name in ("least", "most"):
+            ids, numbers = self._numbers.get(query.get("score", ""), ((), ()))
+            limit = float(value)
+            return compress(ids, map(limit.__le__ if name == "least" else limit.__ge__, numbers))
+        if name == "search":
+            source, wanted = "texts WHERE instr(text, ?)", value.lower()
+        elif name == "row":
+            source, wanted = "rows WHERE instr(tags, ?)", f"&{tag(name, value)}"
+        else:
+            return self.listings["rows"].by_tag.get(tag(name, value), ())
+        (found,) = self.db.execute(f"SELECT json_group_array(id) FROM {source}", (wanted,)).fetchone()
+        return json.decode(found, type=list[int])
 
 
 def _row_of(call: CallPlace) -> tuple[int, int, int]:

@@ -1,6 +1,5 @@
 """A run's rows beside those of its baseline, or of any other run."""
 
-from collections import Counter
 from contextlib import closing
 from hashlib import sha256
 from itertools import count, islice
@@ -10,7 +9,7 @@ from msgspec import json
 
 from forge.core.summary import Comparison, Overlap, Summary
 from forge.results.changes import SERVER_FAULTS, Changes
-from forge.results.report.index import RunIndex
+from forge.results.report.index import Listing, RunIndex
 from forge.results.report.kept import KeptRun, Lines
 from forge.results.report.rows import ReadRow, tag
 from forge.store.scratch import Occurrences
@@ -36,8 +35,7 @@ class Pairing:
         self.table = f"pairs_{next(_numbers)}"
         self.phase = phase
         self.overlap = Overlap("")
-        self.counts: Counter[str] = Counter()
-        """How many rows have each of the tags that it adds."""
+        self.listing = Listing()
         self._index, self._reader = index, index.readers[phase]
         self.summary = index.run.summary.phases_run[phase - 1]
         self.old_summary: Summary | None = None
@@ -55,13 +53,15 @@ class Pairing:
         old_columns = {name for line in islice(lines(), 100) for name in json.decode(line)}
         key = index.layouts[phase].key
         self.columns = [name for name in key if name in old_columns or other is None] or key
-        index.db.execute(f"CREATE TABLE {self.table} (id INTEGER PRIMARY KEY, rank, tags, numbers, old)")
+        index.db.execute(f"CREATE TABLE {self.table} (id INTEGER PRIMARY KEY, tags, old)")
         index.db.execute(f"CREATE TABLE old_{self.table} (id INTEGER PRIMARY KEY, mark, nth, line)")
         self._add_old(lines, first_id)
         self.changes = self._compare()
         """For each combination, by the name of a check or of a score that is right or wrong."""
+        index.listings[self.table] = self.listing
 
     def close(self) -> None:
+        del self._index.listings[self.table]
         for table in (self.table, f"old_{self.table}"):
             self._index.db.execute(f"DROP TABLE {table}")
 
@@ -96,19 +96,19 @@ class Pairing:
         is_tested = self.old_summary is not None  # The summary has the baseline's tests.
         changes = Changes([{}] * len(self.partners), names, {}, only_counts=not is_tested)
         old_matrices = [each.matrix for each in (self.old_summary or self.summary).combinations]
-        own = "SELECT id, line, tags, numbers FROM lines JOIN rows USING (id) WHERE phase = ?"
+        own = "SELECT id, line, tags FROM lines JOIN rows USING (id) WHERE phase = ?"
         partner = f"SELECT id, line FROM old_{self.table} WHERE mark = ? AND nth = ?"
         ranks = {tag("flip", name): rank for rank, name in enumerate(FLIPS)}
         with closing(Occurrences()) as seen:
-            for id, line, tags, numbers in db.execute(own, (self.phase,)):
+            for id, line, tags in db.execute(own, (self.phase,)):
                 new = self._reader.read(id, line)
                 mark = self._mark(old_matrices[self.partners[new.combination]], new.cells)
                 found = db.execute(partner, (mark, seen.count(b"%d %b" % (new.combination, mark)))).fetchone()
                 old = self._reader.read(*found, is_own=False) if found else None
-                self.counts.update(flips := self._flips(old, new, changes))
-                rank = min(ranks.get(each, len(ranks)) for each in flips)
-                values = id, rank, tags + "".join(flips), numbers, old and old.id
-                db.execute(f"INSERT INTO {self.table} VALUES (?, ?, ?, ?, ?)", values)
+                flips = self._flips(old, new, changes)
+                self.listing.add(id, min(ranks.get(each, len(ranks)) for each in flips), flips)
+                values = id, tags + "".join(flips), old and old.id
+                db.execute(f"INSERT INTO {self.table} VALUES (?, ?, ?)", values)
         self.overlap.only_old -= db.execute(f"SELECT count(DISTINCT old) FROM {self.table}").fetchone()[0]
         if is_tested:
             changes.finish()
