@@ -206,7 +206,8 @@ class AgentRun:
         step.mark("running")
         emit("step-started", plan=plan)
         emit("specialist-thinking-started")
-        messages = _messages(self._systems[name], prompts.assignment(self._goal, plan, step, self._artifacts))
+        prompt = prompts.assignment(self._goal, plan, step, self._artifacts, bool(roles.tools[name]))
+        messages = _messages(self._systems[name], prompt)
         thinking = ThinkingEvents(emit) if self._context.observed else None
         try:
             with _naming(f"plan step {step.number} ({name})"):

@@ -99,13 +99,16 @@ def planning(goal: str, roster: list[str], max_steps: int) -> str:
     )
 
 
-def assignment(goal: str, plan: Plan, step: PlanStep, artifacts: list[Artifact]) -> str:
+def assignment(goal: str, plan: Plan, step: PlanStep, artifacts: list[Artifact], has_tools: bool) -> str:
+    """It does not offer to give up, since a small model takes the offer."""
     return _joined(
         f"Goal: {goal}",
         f"Plan: {plan.title}. {plan.overview}",
         *map(_result, artifacts),
         _task(step),
-        "Do this step only, and reply with its result. If you cannot do it, say so and say why.",
+        "Do this step now with your tools, and reply with its result. If a tool fails, say so."
+        if has_tools
+        else "Write the result of this step now, from the facts above.",
     )
 
 
