@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from forge.call.scope import CallScope
 
 _MOST_ADAPTATIONS = 12
+_SECONDS_A_LISTING_HOLDS = 1
 
 
 class AttemptLoop:
@@ -31,10 +32,12 @@ class AttemptLoop:
         self._stages = scope.service.stages
         self._call = call
         self._batches = scope.batches if call.miss and call.request.purpose is None else None
-        row = call.miss.how.lineage.row if call.miss else None
+        self._lineage = lineage = call.miss.how.lineage if call.miss else None
+        row = lineage.row if lineage else None
         self.retries = RetryState(call.route, call.miss.failed_before if call.miss else bool, row)
         self._is_probe = False
-        self._backoff = 0.0
+        self._clock = asyncio.get_running_loop().time
+        self._backoff = self._checked_at = 0.0
         self._adaptations = 0
         self._attempt: Attempt | None = None
         """The latest send, once it has ended."""
@@ -44,33 +47,41 @@ class AttemptLoop:
 
     async def reply(self) -> Reply:
         call = self._call
-        if self._batches is not None:
-            # An earlier run may have left it in a batch further down the chain.
-            for backend in call.route.every_backend():
-                if self._batches.holds(call, backend) and (reply := await self._try([backend])) is not None:
-                    return reply
-        while True:
-            if self._scope.given_up:
-                self._check_still_wanted()
-            backends = self.retries.choose()
-            if not backends:
-                await self.retries.wait(call.route.settings.max_outage if call.miss else 0)
-                continue
-            breaker = backends[0].breaker
-            self._is_probe, breaker.probe_is_due = breaker.probe_is_due, False
-            self._backoff = 0
-            try:
-                if (reply := await self._try(backends)) is not None:
-                    return reply
-            finally:
-                if self._is_probe:
-                    breaker.end_probe()
-            if self._backoff:
-                await asyncio.sleep(self._backoff)
+        try:
+            if self._batches is not None:
+                # An earlier run may have left it in a batch further down the chain.
+                for backend in call.route.every_backend():
+                    if (
+                        self._batches.holds(call, backend)
+                        and (reply := await self._try([backend])) is not None
+                    ):
+                        return reply
+            while True:
+                if self._scope.given_up:
+                    self._check_still_wanted()
+                backends = self.retries.choose()
+                if not backends:
+                    await self.retries.wait(call.route.settings.max_outage if call.miss else 0)
+                    continue
+                breaker = backends[0].breaker
+                self._is_probe, breaker.probe_is_due = breaker.probe_is_due, False
+                self._backoff = 0
+                try:
+                    if (reply := await self._try(backends)) is not None:
+                        return reply
+                finally:
+                    if self._is_probe:
+                        breaker.end_probe()
+                if self._backoff:
+                    await asyncio.sleep(self._backoff)
+        except CallError:
+            if call.miss and self.retries.may_be_to_blame:
+                call.miss.note_own_fault()
+            raise
 
     async def _try(self, backends: list[Backend]) -> Reply | None:
         """One attempt on whichever of `backends` has room first. None if the call is to go on."""
-        changes = self._service.breakers.changes
+        changes, self._checked_at = self._service.breakers.changes, self._clock()
         admitted: list[Backend] = []
         targets: list[Target] = []
         refusals: list[tuple[Backend, CallError]] = []
@@ -120,13 +131,17 @@ class AttemptLoop:
         """Loads the model, sends, stores the reply and only then reports. None if the call is to go on."""
         servers, request = self._service.servers, self._call.request
         self._check_still_wanted()
+        target = slot.target
+        checked = target.info
         try:
-            # What was discovered before the wait in the queue may be long out of date.
-            target = backend.target(*await servers.reach(backend.endpoint))
+            # During the wait in the queue, models may have been swapped, or an embedded server restarted.
+            may_change = target.server.loads_on_demand or target.endpoint.runtime
+            if may_change or self._clock() - self._checked_at > _SECONDS_A_LISTING_HOLDS:
+                target = backend.target(*await servers.reach(backend.endpoint))
             if await self._stages.autoload.ensure_loaded(target):
                 servers.forget(backend.endpoint)
                 target = await self._check(backend)
-            elif target.info is not slot.target.info and target.info != slot.target.info:
+            elif target.info is not checked and target.info != checked:
                 await self._stages.preflight.check(request, target)
             if target.settings.transcript_guard and request.purpose is None:
                 request = guarded(request)
@@ -153,10 +168,7 @@ class AttemptLoop:
             self._stages.metrics.attempted(self._attempt)
             miss, service = self._call.miss, self._service
             if emit := miss.emit if miss else service.trace if service.tracers else None:
-                lineage, answer = (
-                    miss.how.lineage if miss else None,
-                    reply if isinstance(reply, Reply) else None,
-                )
+                lineage, answer = self._lineage, reply if isinstance(reply, Reply) else None
                 emit(event_of(self._attempt, lineage, request, answer, batched=transport is self._batches))
         if self._listener_fault is not None:
             raise self._listener_fault
@@ -189,7 +201,7 @@ class AttemptLoop:
         scope.in_flight += is_live
         breaker.in_flight += 1
         breaker.sent += 1
-        number, began_alone, clock = breaker.sent, breaker.in_flight == 1, asyncio.get_running_loop().time
+        number, began_alone, clock = breaker.sent, breaker.in_flight == 1, self._clock
         try:
             target = self.retries.with_timeouts(backend, target)
             dialect, settings = self._stages.dialect(target.api), self._call.route.settings
@@ -284,7 +296,7 @@ class AttemptLoop:
         return error
 
     def _check_still_wanted(self) -> None:
-        self._scope.check_still_wanted(self._call.miss.how.lineage if self._call.miss else None)
+        self._scope.check_still_wanted(self._lineage)
 
 
 def event_of(

@@ -66,7 +66,7 @@ class ReplySource(Protocol):
 
     def resolve(self, route: Route) -> ResolvedRoute: ...
 
-    async def fetch(self, request: Request, route: ResolvedRoute, miss: CacheMiss) -> Reply:
+    def fetch(self, request: Request, route: ResolvedRoute, miss: CacheMiss) -> Awaitable[Reply]:
         """A raw reply. If it was paid for, `miss.keep` has it before anything else does."""
 
     async def listed_window(self, route: ResolvedRoute) -> int | None:

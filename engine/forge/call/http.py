@@ -3,7 +3,7 @@
 import asyncio
 import ssl
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from functools import cache
 from ipaddress import ip_address, ip_network
 from typing import Any, NamedTuple
@@ -39,7 +39,7 @@ class HttpClient:
         self._drops_connections: set[str] = set()
         self._keys: dict[KeyCommand, CommandKey] = {}
 
-    async def open(
+    def open(
         self,
         endpoint: Endpoint,
         url: str,
@@ -47,13 +47,18 @@ class HttpClient:
         json: Any,
         method: str = "",
         path: str = "",
-    ) -> aiohttp.ClientResponse:
+    ) -> Awaitable[aiohttp.ClientResponse]:
         """Send a request and wait for the response's headers. The caller releases the response.
 
         `path` is what differs from call to call. It is percent-encoded already, and follows `url` as it is.
         """
-        if endpoint.key_command is None:
-            return await self._send(endpoint, url, headers, json, method, path)
+        send = self._send if endpoint.key_command is None else self._send_with_printed_key
+        return send(endpoint, url, headers, json, method, path)
+
+    async def _send_with_printed_key(
+        self, endpoint: Endpoint, url: str, headers: Mapping[str, str], json: Any, method: str, path: str
+    ) -> aiohttp.ClientResponse:
+        assert endpoint.key_command is not None
         source = self._key_source(endpoint, endpoint.key_command)
 
         async def send(key: str) -> aiohttp.ClientResponse:

@@ -1,7 +1,7 @@
 """One run's or one gateway's calls: their settings, budget and usage, and the switch that stops them."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from copy import copy
 from functools import partial
 from typing import Any
@@ -69,19 +69,13 @@ class CallScope:
             self._routes[route] = found
         return found
 
-    async def fetch(self, request: Request, route: ResolvedRoute, miss: CacheMiss) -> Reply:
+    def fetch(self, request: Request, route: ResolvedRoute, miss: CacheMiss) -> Awaitable[Reply]:
         """Gets from a server the raw reply that the store lacks, and keeps it."""
-        return await (self._packer.fetch if request.purpose else self._send)(request, route, miss)
+        return (self._packer.fetch if request.purpose else self._send)(request, route, miss)
 
-    async def _send(self, request: Request, route: ResolvedRoute, miss: Miss) -> Reply:
+    def _send(self, request: Request, route: ResolvedRoute, miss: Miss) -> Awaitable[Reply]:
         listen = partial(LiveEvents, listener=miss.how.listener) if miss.how.listener else None
-        loop = AttemptLoop(self, Call(request, route, next(self.service.arrivals), miss, listen))
-        try:
-            return await loop.reply()
-        except CallError:
-            if loop.retries.may_be_to_blame:
-                miss.note_own_fault()
-            raise
+        return AttemptLoop(self, Call(request, route, next(self.service.arrivals), miss, listen)).reply()
 
     async def call_app(
         self, request: AppRequest, lineage: Lineage, emit: Callable[[RunEvent], None] | None = None

@@ -67,7 +67,7 @@ class _Guard:
 
 
 class _GuardedMetrics:
-    """The only way to the metrics stage. It has every method of `Metrics`, and none of them raises."""
+    """The only way to a plugin's metrics stage. It has every method of `Metrics`, and none of them raises."""
 
     def __init__(self, stage: object, guard: _Guard) -> None:
         self._stage = stage
@@ -90,16 +90,13 @@ class Stages:
         self._guards: dict[str, _Guard] = {}
         self._builtins: dict[str, Callable[[], Any]] = {}
         self._closers: list[Callable[[], Awaitable[None]]] = []
+        self.dialect: Callable[[str], Dialect] = cache(lambda api: self.get(f"translation:{api}"))
         self.metrics: Metrics = self.get("metrics")
         self.discovery: Discovery = self.get("discovery")
         self.autoload: Autoload = self.get("autoload")
         self.preflight: Preflight = self.get("preflight")
         self.semaphore: Semaphore = self.get("semaphore")
         self.fallback: Fallback = self.get("fallback")
-
-    def dialect(self, api: str) -> Dialect:
-        dialect: Dialect = self.get(f"translation:{api}")
-        return dialect
 
     def build(self, request: Request, target: Target) -> HttpRequest:
         dialect = self.dialect(target.api)
@@ -165,7 +162,8 @@ class Stages:
             if fault := _fault_in(made, PROTOCOLS[stage]):
                 raise SetupError(f"{title} {fault}")
             self._guards[name], self._builtins[name] = _Guard(title), cache(make_builtin)
-            self._made[name] = _GuardedMetrics(made, self._guards[name]) if stage == "metrics" else made
+            needs_guard = stage == "metrics" and factory is not builtin
+            self._made[name] = _GuardedMetrics(made, self._guards[name]) if needs_guard else made
         return self._made[name]
 
     def _make(self, factory: Any, options: Mapping[str, Any], builtin: Callable[..., Any]) -> Any:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from math import inf
 from types import TracebackType
 from typing import Protocol
@@ -43,7 +43,7 @@ class Call(Struct, gc=False):
 
 
 class Transport(Protocol):
-    async def admit(self, call: Call, targets: Sequence[Target]) -> Slot | None:
+    def admit(self, call: Call, targets: Sequence[Target]) -> Awaitable[Slot | None]:
         """Waits for room on one member of a pool. None if it takes the call to none of them."""
 
     async def send(
@@ -79,8 +79,8 @@ class LiveTransport:
         self._http = http
         self._timers = defaultdict[Breaker, Timers](Timers)
 
-    async def admit(self, call: Call, targets: Sequence[Target]) -> Slot:
-        return await self.slot(call.request, targets, call.arrival)
+    def admit(self, call: Call, targets: Sequence[Target]) -> Awaitable[Slot]:
+        return self.slot(call.request, targets, call.arrival)
 
     async def slot(self, request: Request, targets: Sequence[Target], arrival: int) -> Slot:
         self._metrics.queued(targets[0].model, 1)
@@ -147,6 +147,8 @@ class Timers:
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
         self.unarmed: set[Watchdog] = set()
+        self._seen: set[Watchdog] = set()
+        """Those that were already open at the last look."""
         self._is_due = False
         self._open = self._replies = 0
         self._reply_times: deque[float] = deque(maxlen=_REPLIES_REMEMBERED)
@@ -171,12 +173,16 @@ class Timers:
         return self._reply_times[-1 - later] if later < len(self._reply_times) else -inf
 
     def _arm(self) -> None:
-        self._is_due = False
-        while self.unarmed:
-            watchdog = self.unarmed.pop()
+        for watchdog in self.unarmed & self._seen:
+            self.unarmed.remove(watchdog)
+            watchdog.check()
+        for watchdog in self.unarmed:
             # Sends that leave together arrive in any order, so each may be the last in the queue.
             watchdog.turn = self._replies + self._open - 1
-            watchdog.check()
+        self._seen = self.unarmed.copy()
+        self._is_due = bool(self._seen)
+        if self._is_due:
+            self.loop.call_later(_SECONDS_BEFORE_TIMER, self._arm)
 
 
 class Watchdog:

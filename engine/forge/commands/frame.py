@@ -1,11 +1,12 @@
 """What every subcommand shares: exit codes for errors, common options, and the event loop."""
 
+import gc
 import io
 import os
 import signal
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -79,6 +80,12 @@ def _use_utf8() -> None:
                 stream.reconfigure(encoding="utf-8", errors=stream.errors)
             elif stream.writable():
                 stream.reconfigure(errors="backslashreplace")
+
+
+@cache
+def freeze_modules() -> None:
+    """What has been imported lasts until the exit, so the garbage collector need never go through it."""
+    gc.freeze()
 
 
 def aligned(rows: list[list[str]]) -> list[str]:

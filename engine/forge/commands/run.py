@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
-from forge.commands.frame import FILE, job_options
+from forge.commands.frame import FILE, freeze_modules, job_options
 from forge.commands.streams import Streams, spool_streams
 from forge.core.loop import on_signals, rare_collections, run_loop
 
@@ -70,6 +70,7 @@ def run(
         from forge.runs.job import JobOptions
         from forge.runs.outputs import Destinations, UnfitRows, open_job_for
 
+        freeze_modules()
         shard = _shard(options.pop("shard"), options.pop("own_limits"))
         with (
             open_job_for(Destinations(**files), JobOptions(**options, shard=shard)) as (job, to),

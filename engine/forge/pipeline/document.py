@@ -1,18 +1,22 @@
 """A parsed file: the line of each key, its check against a JSON Schema, and the problems found so far."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import copy
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from jsonschema import Draft202012Validator, ValidationError
+import jsonschema_rs
 
 import forge_schemas
 from forge.core import limits
 from forge.core.errors import CallError, Problem, UsageError, suggest
 from forge.core.formats import Source, refuse_binary
 from forge.core.yaml12 import KeyPath, load_yaml
+
+if TYPE_CHECKING:
+    from jsonschema import ValidationError
 
 PHASE_KEYS = ("input", "steps", "checks", "scores", "exports", "output")
 _MOST_REPORTED = 100
@@ -148,12 +152,21 @@ def parse_file(path: Path) -> Document:
 
 def check_shape(document: Document, name: forge_schemas.Name) -> None:
     schema = forge_schemas.load(name)
-    errors = Draft202012Validator(schema).iter_errors(document.data)
-    for _, error in zip(range(_MOST_REPORTED), errors, strict=False):
+    for error in islice(_errors(document.data, schema), _MOST_REPORTED):
         for path, message, hint in _explain(error, schema):
             document.report(path, message, hint)
     if name == "pipeline":
         _check_values(document, document.data, ())
+
+
+def _errors(data: Any, schema: dict[str, Any]) -> Iterator[ValidationError]:
+    """jsonschema says more of a fault, but importing it would add a tenth to every short run."""
+    with suppress(ValueError):  # It takes only what JSON could hold.
+        if jsonschema_rs.is_valid(schema, data):
+            return
+    from jsonschema import Draft202012Validator
+
+    yield from Draft202012Validator(schema).iter_errors(data)
 
 
 def _check_values(document: Document, value: Any, path: KeyPath) -> None:

@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
-from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from msgspec import json
 from msgspec.structs import asdict
@@ -225,6 +224,8 @@ def _unfinished_junit(pipeline: Path, reason: str) -> bytes:
 
 
 def _junit_document(name: str, cases: list[tuple[str, Gate, list[str]]], seconds: float) -> bytes:
+    from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
     failures = sum(not gate.held for _, gate, _ in cases)
     counts = {"tests": str(len(cases)), "failures": str(failures), "errors": "0", "time": f"{seconds:.3f}"}
     if skipped := sum(gate.is_open for _, gate, _ in cases):

@@ -71,8 +71,12 @@ class Tally:
         facts = row["_forge"]
         side = self._side_of(facts["matrix"])
         combination = self._combinations[side]
-        for entry in facts["steps"].values():
+        by_fallback, tool_error = False, None
+        for step, entry in facts["steps"].items():
             self._spending[side].add(entry)
+            by_fallback |= "fallback_from" in entry
+            if "tool_errors" in entry:
+                tool_error = tool_error or ToolErrors(step, facts["row"], entry["tool_errors"][0])
         if facts["status"] == "pending":
             combination.pending += 1
             return
@@ -82,11 +86,8 @@ class Tally:
         else:
             combination.failed += 1
             self._add_failure(place, facts["row"], **facts["error"])
-        for step, entry in facts["steps"].items():
-            if "tool_errors" in entry:
-                self._add_tool_error(place, ToolErrors(step, facts["row"], entry["tool_errors"][0]))
-                break
-        by_fallback = is_by_fallback(facts)
+        if tool_error:
+            self._add_tool_error(place, tool_error)
         combination.by_fallback += by_fallback
         for check in combination.checks:
             check.count(facts["checks"].get(check.name), by_fallback)

@@ -230,7 +230,9 @@ class RowRun:
     def reused(self) -> int:
         count = 0
         for record in self._records.values():
-            count += record.reused_results + sum([reply.reused for reply in record.replies])
+            count += record.reused_results
+            for reply in record.replies:
+                count += reply.reused
         return count
 
     def output(self) -> Row:

@@ -35,14 +35,17 @@ class Node(Struct, eq=False):
     needs: frozenset[str] = frozenset()
     """The earlier steps that it names."""
 
-    async def run(self, context: Context) -> Any:
+    def run(self, context: Context) -> Awaitable[Any]:
         """Raises NeedsSkippedStep if it is skipped, and CallError if it fails."""
         when_is_per_item = self.for_each is not None and self.when is not None and "item" in self.when.names
         if self.when is not None and not when_is_per_item and not self.when(context.names):
             raise NeedsSkippedStep
         if self.for_each is None and self.samples is None:
-            return await self.action(context)
-        values = await self._fan_out(self._branches(context), self.when if when_is_per_item else None)
+            return self.action(context)
+        return self._run_branches(context, self.when if when_is_per_item else None)
+
+    async def _run_branches(self, context: Context, when: Expression | None) -> list[Any]:
+        values = await self._fan_out(self._branches(context), when)
         if self.for_each is not None and self.samples is not None:
             items = (values[start : start + self.samples] for start in range(0, len(values), self.samples))
             return [None if samples[0] is SKIPPED else plain(samples) for samples in items]

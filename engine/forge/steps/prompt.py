@@ -43,15 +43,16 @@ class PromptStep(Struct):
 
     def rendered(self, names: Names) -> list[Message]:
         """The messages, without `turns` or images."""
-        messages = self._opening(names)
-        return messages if self.prompt is None else [*messages, Message("user", self.prompt(names))]
-
-    def _opening(self, names: Names) -> list[Message]:
         system = self.system(names) if self.system else ""
         messages = [Message("system", system)] if system else []
         if isinstance(self.messages, list):
-            return messages + [Message(role, content(names)) for role, content in self.messages]
-        return messages + _messages_from(self.messages(names))
+            for role, content in self.messages:
+                messages.append(Message(role, content(names)))
+        else:
+            messages += _messages_from(self.messages(names))
+        if self.prompt is not None:
+            messages.append(Message("user", self.prompt(names)))
+        return messages
 
     async def _images(self, context: Context) -> tuple[Image, ...]:
         found = [image(context.names) for image in self.images]

@@ -44,6 +44,7 @@ class WindowPreflight:
         self._context = context
         self._counts = ServerCounts(context, options.count_timeout_seconds)
         self._tokenizers = Tokenizers(options.tokenizer_deadline_seconds)
+        self._latest: tuple[object, Window | None] = (), None
         self._ollama_defaults: dict[tuple[str, str], asyncio.Task[int | None]] = {}
 
     async def check(self, request: Request, target: Target) -> None:
@@ -149,7 +150,11 @@ class WindowPreflight:
         return await self._tokenizers.get(name or FOR_OTHER_MODELS, download=not target.endpoint.is_local)
 
     def _window(self, request: Request, target: Target) -> Window | None:
-        return _window_of(request, target, self._loaded_window(target))
+        """Most calls in a row have the same, so the latest is kept."""
+        causes = target, self._loaded_window(target), request.max_tokens, request.extra_body
+        if causes != self._latest[0]:
+            self._latest = causes, _window_of(request, target, causes[1])
+        return self._latest[1]
 
     def _loaded_window(self, target: Target) -> int | None:
         loaded = target.info.window if target.info else None
@@ -293,8 +298,7 @@ def _was_cut(request: Request, target: Target, usage: Usage, window: Window | No
     """
 
     read = usage.input_tokens
-    most = request.most_input_tokens()
-    if window is not None and most > window.tokens:
+    if window is not None and request.most_input_tokens() > window.tokens:
         if estimate(request, target, None) > window.tokens and read < fewest_input_tokens(request, read):
             return True
         # Ollama's compatible routes keep the whole window or half of it.
@@ -309,7 +313,11 @@ def _was_cut(request: Request, target: Target, usage: Usage, window: Window | No
     if _is_near(read, 1 << (read + _SLACK).bit_length() - 1):
         return read < fewest_input_tokens(request, read)
     is_disclosed = target.info is not None and target.info.window is not None
-    if is_disclosed or usage.cached_tokens or most < read * _USUAL_MOST_BYTES_PER_TOKEN:
+    if (
+        is_disclosed
+        or usage.cached_tokens
+        or request.most_input_tokens() < read * _USUAL_MOST_BYTES_PER_TOKEN
+    ):
         return False
     return read < fewest_tokens(_never_cached(request), read)
 

@@ -32,19 +32,18 @@ class AdaptiveSemaphore:
         self._models: defaultdict[str, Ceiling] = defaultdict(Ceiling)
         self._limits: dict[_LimitKey, ModelLimit] = {}
         self._pools: dict[tuple[_LimitKey, ...], list[PoolMember]] = {}
+        self._targets: list[Target] = []
+        self._members: list[PoolMember] = []
+        """The latest call's targets and their pool, which the next call is likely to share."""
         self._waiters = 0
         self._loop: asyncio.AbstractEventLoop
         self._timer: asyncio.Handle | None = None
         self._timer_at = inf
 
     async def acquire(self, request: Request, targets: Sequence[Target], arrival: int) -> Slot:
-        key = tuple([(target.endpoint.id, target.model) for target in targets])
-        members = self._pools.get(key) or self._add_pool(key, targets)
-        now = self._loop.time()
-        for member in members:
-            member.endpoint.configure(targets[member.index], now)
-            member.limit.configure(targets[member.index])
-
+        if targets != self._targets:
+            self._configure(targets)
+        members, now = self._members, self._loop.time()
         queue = members[0].queue
         group = queue.root.group_for(request.messages)
         self._waiters += 1
@@ -52,7 +51,7 @@ class AdaptiveSemaphore:
         queue.add(waiter)
         if group.depth:
             self._wake(-inf)  # Let the calls that start with it join the queue, to see what they share.
-        else:
+        elif len(members) > 1 or members[0].limit.has_room():
             self._dispatch(now)
         if waiter.waiting:
             waiter.granted = self._loop.create_future()
@@ -75,6 +74,15 @@ class AdaptiveSemaphore:
         if self._timer is not None:
             self._timer.cancel()
         self._timer, self._timer_at = None, inf
+
+    def _configure(self, targets: Sequence[Target]) -> None:
+        key = tuple([(target.endpoint.id, target.model) for target in targets])
+        self._targets, self._members = list(targets), self._pools.get(key) or self._add_pool(key, targets)
+        now = self._loop.time()
+        for member in self._members:
+            member.endpoint.configure(targets[member.index], now)
+            member.limit.configure(targets[member.index])
+        self._dispatch(now)  # A limit may have been raised.
 
     def _add_pool(self, key: tuple[_LimitKey, ...], targets: Sequence[Target]) -> list[PoolMember]:
         self._loop = asyncio.get_running_loop()
