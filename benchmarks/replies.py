@@ -31,6 +31,35 @@ def openai(pieces: list[str]) -> Reply:
     return head | {"object": "chat.completion"} | whole, [*frames, "data: [DONE]\n\n"]
 
 
+def openai_tool_call(name: str) -> Reply:
+    whole, frames = openai([])
+    call = {"index": 0, "id": "call_1", "type": "function", "function": {"name": name, "arguments": "{}"}}
+    whole["choices"][0]["message"]["tool_calls"] = [call]
+    frames.insert(1, f"data: {json.dumps({'choices': [{'index': 0, 'delta': {'tool_calls': [call]}}]})}\n\n")
+    return whole, frames
+
+
+def responses(pieces: list[str]) -> Reply:
+    head = {"id": "resp_instant", "object": "response", "model": MODEL}
+    item = {"id": "msg_instant", "type": "message", "role": "assistant", "content": []}
+    done = item | {"status": "completed", "content": [{"type": "output_text", "text": "".join(pieces)}]}
+    usage = {"input_tokens": INPUT_TOKENS, "output_tokens": len(pieces)}
+    whole = head | {"status": "completed", "output": [done], "usage": usage}
+    place = {"item_id": item["id"], "output_index": 0, "content_index": 0}
+    events: list[dict[str, Any]] = [
+        {"type": "response.created", "response": head | {"status": "in_progress", "output": []}},
+        {"type": "response.output_item.added", "output_index": 0, "item": item},
+        *({"type": "response.output_text.delta", **place, "delta": piece} for piece in pieces),
+        {"type": "response.output_item.done", "output_index": 0, "item": done},
+        {"type": "response.completed", "response": whole},
+    ]
+    return whole, _named_events(events)
+
+
+def _named_events(events: list[dict[str, Any]]) -> list[str]:
+    return [f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events]
+
+
 def anthropic(pieces: list[str]) -> Reply:
     head = {"id": "msg_instant", "type": "message", "role": "assistant", "model": MODEL}
     usage = {"input_tokens": INPUT_TOKENS, "output_tokens": len(pieces)}
@@ -47,7 +76,7 @@ def anthropic(pieces: list[str]) -> Reply:
         {"type": "message_stop"},
     ]
     whole = head | stop | {"content": [{"type": "text", "text": "".join(pieces)}], "usage": usage}
-    return whole, [f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events]
+    return whole, _named_events(events)
 
 
 def ollama(pieces: list[str]) -> Reply:

@@ -1,6 +1,8 @@
 """A model server that answers at once, so that a benchmark times the client alone.
 
-It prints its loopback port, and counts chat requests at GET /stats. Every response is made once, and
+It prints its loopback port, and counts chat requests at GET /stats. POST /app stands for an app.
+
+Every response is made once, and
 HTTP is read by hand, because a web framework would cost more per request than the clients being timed.
 """
 
@@ -37,12 +39,16 @@ def embeddings_response(count: int) -> bytes:
 
 
 class Routes:
-    def __init__(self, pieces: list[str], *, as_ollama: bool) -> None:
+    def __init__(self, pieces: list[str], *, as_ollama: bool, tool: str | None) -> None:
+        self._tool = tool
+        self._app_reply = json_response({"answer": "".join(pieces)})
         self.served = 0
         self._chats = {
             path: (json_response(whole), chunked_response(frames, media_type))
             for path, (whole, frames), media_type in [
                 (b"/v1/chat/completions", replies.openai(pieces), "text/event-stream"),
+                (b"/v1/responses", replies.responses(pieces), "text/event-stream"),
+                (b"tool call", replies.openai_tool_call(tool or ""), "text/event-stream"),
                 (b"/v1/messages", replies.anthropic(pieces), "text/event-stream"),
                 (b"/api/chat", replies.ollama(pieces), "application/x-ndjson"),
             ]
@@ -57,9 +63,13 @@ class Routes:
     def chat(self, path: bytes, body: bytes) -> bytes | None:
         if path == b"/v1/embeddings":
             return embeddings_response(len(json.loads(body)["input"]))
-        if path not in self._chats:
+        if path not in self._chats and path != b"/app":
             return None
         self.served += 1
+        if path == b"/app":
+            return self._app_reply
+        if self._tool and b"tool_call_id" not in body:
+            path = b"tool call"
         asked = _STREAM.search(body)
         streams = asked[1] == b"true" if asked else path == b"/api/chat"
         return self._chats[path][streams]
@@ -123,7 +133,7 @@ class Client(asyncio.Protocol):
 
 async def serve(options: argparse.Namespace) -> None:
     pieces = re.findall(r"(?s).{1,4}", options.json) if options.json else ["text "] * options.tokens
-    routes = Routes(pieces, as_ollama=options.ollama)
+    routes = Routes(pieces, as_ollama=options.ollama, tool=options.tool)
     loop = asyncio.get_running_loop()
     slots = Slots(options.slots, options.delay, options.refuse) if options.delay else None
     server = await loop.create_server(lambda: Client(routes, slots), "127.0.0.1", 0, backlog=2048)
@@ -139,4 +149,5 @@ if __name__ == "__main__":
     parser.add_argument("--slots", type=int, default=100_000, help="with --delay: replies made at once")
     parser.add_argument("--refuse", action="store_true", help="answer 429 when every slot is taken")
     parser.add_argument("--ollama", action="store_true", help="list models as Ollama does, to pass for it")
+    parser.add_argument("--tool", metavar="NAME", help="call this tool once before each answer")
     uvloop.run(serve(parser.parse_args()))
