@@ -3,9 +3,11 @@
 import importlib
 import inspect
 import os
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache, lru_cache
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from types import ModuleType
@@ -55,7 +57,7 @@ class Plugins:
         self._folder = folder
         self.files = dict(files or {})
         """Where each file is that the pipeline has named: code, prompts, schemas and `files`."""
-        self._installed = _installed()
+        self._installed = _installed(_import_folders())
         self._modules: dict[Path, ModuleType] = {}
         self._listed = list(dict.fromkeys([BUILTIN, *listed]))
         self._offers = {name: self._load(name) for name in self._listed}
@@ -134,12 +136,17 @@ class Plugins:
             hint = f"{suggest(name, self._installed, 'installed plugins')} A local file ends in .py."
             raise UsageError(Problem(f"the plugin '{name}' is not installed", hint=hint))
         with setting_up(f"the plugin {name}"):
-            return _offers_of(
-                name, self.module(name) if name.endswith(".py") else self._installed[name].load()
-            )
+            plugin = self.module(name) if name.endswith(".py") else self._installed[name].load()
+            return _builtin_offers(plugin) if name == BUILTIN else _offers_of(name, plugin)
 
 
-def _installed() -> dict[str, EntryPoint]:
+def _import_folders() -> object:
+    """Differs once a package has been installed or removed."""
+    return tuple([(folder, os.stat(folder).st_mtime_ns) for folder in map(os.path.abspath, sys.path) if os.path.exists(folder)])
+
+
+@lru_cache(1)  # A gateway loads a task for each request, and this search would be half of the work.
+def _installed(folders: object) -> dict[str, EntryPoint]:
     """By name, or as NAME@DISTRIBUTION where two chose the same name, so that neither hides the other."""
     points = entry_points(group="forge")
     uses = Counter(point.name for point in points)
@@ -150,6 +157,12 @@ def _installed() -> dict[str, EntryPoint]:
         return f"{point.name}@{point.dist.name}"
 
     return {name_of(point): point for point in points}
+
+
+@cache
+def _builtin_offers(plugin: ModuleType) -> Offers:
+    """They hold no state, so runs can share them."""
+    return _offers_of(BUILTIN, plugin)
 
 
 def _offers_of(name: str, plugin: object) -> Offers:

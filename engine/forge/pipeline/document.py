@@ -1,8 +1,9 @@
 """A parsed file: the line of each key, its check against a JSON Schema, and the problems found so far."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from copy import copy
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -151,22 +152,28 @@ def parse_file(path: Path) -> Document:
 
 
 def check_shape(document: Document, name: forge_schemas.Name) -> None:
-    schema = forge_schemas.load(name)
-    for error in islice(_errors(document.data, schema), _MOST_REPORTED):
-        for path, message, hint in _explain(error, schema):
-            document.report(path, message, hint)
+    if not _is_valid(document.data, name):
+        # It says more of a fault, but importing it would add a tenth to every short run.
+        from jsonschema import Draft202012Validator
+
+        schema = forge_schemas.load(name)
+        for error in islice(Draft202012Validator(schema).iter_errors(document.data), _MOST_REPORTED):
+            for path, message, hint in _explain(error, schema):
+                document.report(path, message, hint)
     if name == "pipeline":
         _check_values(document, document.data, ())
 
 
-def _errors(data: Any, schema: dict[str, Any]) -> Iterator[ValidationError]:
-    """jsonschema says more of a fault, but importing it would add a tenth to every short run."""
-    with suppress(ValueError):  # It takes only what JSON could hold.
-        if jsonschema_rs.is_valid(schema, data):
-            return
-    from jsonschema import Draft202012Validator
+def _is_valid(data: Any, name: forge_schemas.Name) -> bool:
+    try:
+        return _validator(name).is_valid(data)
+    except ValueError:  # It takes only what JSON could hold.
+        return False
 
-    yield from Draft202012Validator(schema).iter_errors(data)
+
+@cache
+def _validator(name: forge_schemas.Name) -> jsonschema_rs.Draft202012Validator:
+    return jsonschema_rs.Draft202012Validator(forge_schemas.load(name))
 
 
 def _check_values(document: Document, value: Any, path: KeyPath) -> None:

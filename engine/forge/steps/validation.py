@@ -1,7 +1,8 @@
 """JSON Schema, checked in bounded time: this runs on the event loop."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
 from itertools import islice
@@ -9,6 +10,7 @@ from time import thread_time
 from typing import Any
 
 import attrs
+import jsonschema_rs
 from jsonschema import Draft202012Validator, ValidationError, validators
 from referencing import Registry, Resource
 from referencing.exceptions import Unresolvable
@@ -18,6 +20,12 @@ from forge.core.errors import suggest
 from forge.core.values import compile_pattern
 
 _NOTES = {"title", "description", "default", "examples", "$schema", "$id", "$defs", "definitions"}
+_SIMPLE = {
+    *("type", "enum", "const", "anyOf", "properties", "required", "additionalProperties", "items"),
+    *("minimum", "maximum", "minLength", "maxLength", "minItems", "maxItems"),
+    *("title", "description", "default", "examples"),
+}
+"""Keywords that take one pass over a value, and that both validators read alike."""
 _DEADLINE: ContextVar[float] = ContextVar("deadline")
 Faults = Iterator[ValidationError]
 
@@ -36,7 +44,10 @@ def validator_for(schema: Any) -> Validator:
         _check_keywords(resource, Registry().resolver_with_root(resource), {*kind.VALIDATORS, *_NOTES})
     except AttributeError, TypeError:  # `referencing` trusts whatever it walks into to be a schema.
         raise ValueError("a $ref or a keyword of an old draft leads to no schema") from None
-    _check_patterns(list(_subschemas(resource)))
+    _check_patterns(parts := list(_subschemas(resource)))
+    if all(part.keys() <= _SIMPLE for part in parts):
+        with suppress(ValueError):
+            return Validator(kind, schema, jsonschema_rs.Draft202012Validator(schema).is_valid)
     return Validator(kind, schema)
 
 
@@ -82,12 +93,17 @@ def _check_patterns(parts: list[dict[str, Any]]) -> None:
 
 
 class Validator:
-    def __init__(self, draft: Any, schema: Any) -> None:
+    def __init__(self, draft: Any, schema: Any, is_valid: Callable[[Any], bool] | None = None) -> None:
+        """`is_valid` is far quicker, but cannot be stopped. What it does not pass is checked again."""
+        self._is_valid = is_valid
         # An empty registry, so that a $ref never makes forge fetch anything.
         self._inner = _timed(draft)(schema, registry=Registry(), format_checker=draft.FORMAT_CHECKER)
 
     def faults(self, value: Any, most: int, seconds: float) -> list[ValidationError]:
         """Raises TimeoutError after `seconds` of processor time."""
+        with suppress(ValueError):
+            if self._is_valid and self._is_valid(value):
+                return []
         _DEADLINE.set(thread_time() + seconds)
         try:
             return list(islice(self._inner.iter_errors(value), most))

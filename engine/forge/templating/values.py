@@ -46,10 +46,15 @@ def defined(value: Any) -> Any:
     return value
 
 
+_SCALARS = frozenset({str, int, bool, type(None)})
+
+
 def plain(value: Any) -> Any:
     """JSON data: lazy sequences become lists, and skipped steps null."""
-    if value is None or type(value) in (str, int, bool):
+    if (kind := type(value)) in _SCALARS:
         return value
+    if kind is list:
+        return [each if type(each) in _SCALARS else plain(each) for each in value]
     if isinstance(value, Undefined):
         return None if value is SKIPPED else defined(value)
     if isinstance(value, str):
@@ -58,8 +63,8 @@ def plain(value: Any) -> Any:
         if not math.isfinite(value):
             raise ValueError(f"{value} is not a JSON number")
         return float(value)
-    if isinstance(value, Mapping):
-        return {as_text(key): plain(each) for key, each in value.items()}
+    if kind is dict or isinstance(value, Mapping):
+        return {as_text(key): each if type(each) in _SCALARS else plain(each) for key, each in value.items()}
     if isinstance(value, Iterable) and not isinstance(value, bytes | set):
         return [plain(each) for each in value]
     raise TypeError(f"a {type(value).__name__} is not JSON data")
