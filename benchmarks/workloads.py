@@ -160,15 +160,16 @@ WORKLOADS = [
         as_task=True,
     ),
     Workload("embed", _steps(vector={"embed": "{{ text }}", "model": MODEL}), calls_per_row=0, as_task=True),
-    Workload("retrieve by words", _retrieving(), calls_per_row=0, rows=2500),
+    Workload("retrieve by words", _retrieving(), calls_per_row=0, rows=1000),
     Workload("retrieve by vectors", _retrieving(model=MODEL), calls_per_row=0, rows=2500),
     Workload(
         "MCP tool",
         _steps(answer=ASK | {"tools": ["shop.stock"]})
+        | {"checks": {"used": {"that": "_forge.steps.answer.tool_calls[0].result == '12'", "min_rate": 1}}}
         | {"mcp": {"shop": {"command": [sys.executable, str(Path(__file__).with_name("mcp_server.py"))]}}},
         calls_per_row=2,
         rows=1000,
-        server_args=("--tool", "stock"),
+        server_args=("--tool", "shop_stock"),
         as_task=True,
     ),
     *(Workload(f"{name} files", format=name.lower()) for name in ("CSV", "JSON", "YAML", "xlsx", "Parquet")),
