@@ -142,7 +142,13 @@ class Plugins:
 
 def _import_folders() -> object:
     """Differs once a package has been installed or removed."""
-    return tuple([(folder, os.stat(folder).st_mtime_ns) for folder in map(os.path.abspath, sys.path) if os.path.exists(folder)])
+    return tuple(
+        [
+            (folder, os.stat(folder).st_mtime_ns)
+            for folder in map(os.path.abspath, sys.path)
+            if os.path.exists(folder)
+        ]
+    )
 
 
 @lru_cache(1)  # A gateway loads a task for each request, and this search would be half of the work.

@@ -249,7 +249,8 @@ class ReplyCache:
 
     def _is_free(self, reply_id: int, lookup: Lookup) -> bool:
         """No other lineage has taken it in this run."""
-        return self._takers[reply_id // _PAGE][reply_id % _PAGE] in (0, _short(lookup.name))
+        taker = self._takers[reply_id // _PAGE][reply_id % _PAGE]
+        return not taker or taker == _short(lookup.name)
 
     def _take(self, stored: StoredReply, lookup: Lookup) -> bool:
         """False if another call took it while this one waited for a server's listing."""

@@ -104,7 +104,13 @@ class StoredCaller:
                     await self._wait_for(wanted)
                     continue
                 else:
-                    raw = await self._once(wanted, self._fetch(request, resolved, how, lookup))
+                    miss = CacheMiss(how, lookup, self.cache, self.emit)
+                    try:
+                        raw = await self._once(wanted, self._source.fetch(request, resolved, miss))
+                    except CallError as error:
+                        if not leaves_pending(error):
+                            self.cache.forget(lookup)
+                        raise
                 reply = tidied(raw, request, resolved.settings)
                 fault = fault_for_step(reply, request, how)
                 # No model gave a plan's made-up vector.
@@ -180,14 +186,6 @@ class StoredCaller:
         text = value if isinstance(value, str) else _encode(value).decode()
         self.note_call(lineage, sent, Reply(text, "stop", endpoint=request.endpoint), None)
         return value
-
-    async def _fetch(self, request: Request, route: ResolvedRoute, how: AskOptions, lookup: Lookup) -> Reply:
-        try:
-            return await self._source.fetch(request, route, CacheMiss(how, lookup, self.cache, self.emit))
-        except CallError as error:
-            if not leaves_pending(error):
-                self.cache.forget(lookup)
-            raise
 
     async def _once[T](self, wanted: object, work: Awaitable[T]) -> T:
         """Does `work`, then wakes the equal calls: to share its error, or to look in the store again."""

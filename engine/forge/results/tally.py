@@ -1,5 +1,7 @@
 """Counts output rows into a summary."""
 
+__lazy_modules__ = ["forge.results.scores"]
+
 from collections.abc import Mapping
 from typing import Any
 

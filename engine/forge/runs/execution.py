@@ -1,5 +1,7 @@
 """One run from start to finish."""
 
+__lazy_modules__ = ["forge.runs.early_stop"]
+
 import asyncio
 import logging
 import threading

@@ -1,5 +1,7 @@
 """The files that a run leaves behind. Every one is checked before any call, and put in place at the end."""
 
+__lazy_modules__ = ["forge.runs.baseline"]
+
 import logging
 import os
 from collections.abc import Callable, Iterator

@@ -122,7 +122,8 @@ class _Reader:
                 raise error_in_reply(json.encode({"error": choice.error}))
             if choice.index and self._streamed:
                 continue  # Another sample, asked for through `extra_body`.
-            self._reply.model = self._reply.model or chunk.model or None
+            if self._reply.model is None:
+                self._reply.model = chunk.model or None
             if delta := (choice.delta if self._streamed else choice.message):
                 self._read_delta(delta)
             elif not self._streamed:
