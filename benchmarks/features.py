@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+from math import ceil
 from pathlib import Path
 
 import gateway
@@ -83,7 +84,7 @@ def time_posts(url: str, key: str, folder: Path) -> float:
     ).seconds
 
 
-def time_task(work: Workload, url: str) -> list[str]:
+def time_task(work: Workload, requests: int, url: str) -> list[str]:
     """Seconds for the floor, and for posting each row to a gateway that has the pipeline as a task."""
     cells = []
     with empty_folder() as folder:
@@ -98,7 +99,7 @@ def time_task(work: Workload, url: str) -> list[str]:
 
         lay_out(work, SMALL, url, folder)
         with gateway.running(serve, url) as served:
-            for rows in (TASKS, SMALL):
+            for rows in (requests, SMALL):
                 lay_out(work, rows, url, folder)
                 with Bench(url, folder).making_calls(rows * work.calls_per_row, work.title):
                     seconds = time_posts(f"{served.url}/v1/tasks/job", served.key, folder)
@@ -106,13 +107,13 @@ def time_task(work: Workload, url: str) -> list[str]:
     return cells
 
 
-def time_routes(url: str) -> list[list[str]]:
+def time_routes(requests: int, url: str) -> list[list[str]]:
     """Seconds for the same requests, straight to the server and through the gateway."""
     lines = []
     with empty_folder() as folder, gateway.running(gateway.forge, url) as served:
         for route, body in ROUTES.items():
-            lines.append([f"/v1/{route}", f"{REQUESTS:,}"])
-            for count in (REQUESTS, SMALL):
+            lines.append([f"/v1/{route}", f"{requests:,}"])
+            for count in (requests, SMALL):
                 texts = (Workload("").row(n)["text"] for n in range(count))
                 bodies = (json.dumps({"model": MODEL} | body(text)) + "\n" for text in texts)
                 (folder / "rows.jsonl").write_text("".join(bodies))
@@ -143,27 +144,31 @@ def time_offline_work(rows: int, url: str) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="words from the titles to time, or 'routes' or 'stored'")
-    only = parser.parse_args().only
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the size of each large job")
+    options = parser.parse_args()
+    only = options.only
+    stored, requests, tasks = (ceil(size * options.scale) for size in (STORED, REQUESTS, TASKS))
     lines = [
         ["Work", "Rows", "Floor", "Command", "Python API", f"{SMALL} rows: floor", "Command", "Python API"]
     ]
     served = [["Gateway", "Requests", "Floor", "forge", f"{SMALL} requests: floor", "forge"]]
     for work in WORKLOADS:
         if not only or any(word in work.title for word in only):
+            large = ceil(work.rows * options.scale)
             with serving(SERVER, work.server_args) as url:
-                times = [cell for rows in (work.rows, SMALL) for cell in time_workload(work, rows, url)]
+                times = [cell for rows in (large, SMALL) for cell in time_workload(work, rows, url)]
                 if work.as_task:
-                    served.append([f"Task: {work.title}", f"{TASKS:,}", *time_task(work, url)])
-            lines.append([work.title, f"{work.rows:,}", *times])
+                    served.append([f"Task: {work.title}", f"{tasks:,}", *time_task(work, tasks, url)])
+            lines.append([work.title, f"{large:,}", *times])
     if not only or "routes" in only:
         with serving(SERVER, ()) as url:
-            served += time_routes(url)
+            served += time_routes(requests, url)
     print("\n\n".join(markdown(table) for table in (lines, served) if table[1:]))
     if not only or "stored" in only:
         with serving(SERVER, ()) as url:
-            small, large = time_offline_work(SMALL, url), time_offline_work(STORED, url)
+            small, large = time_offline_work(SMALL, url), time_offline_work(stored, url)
         lines = [[title, f"{small[title]:.2f} s", f"{large[title]:.2f} s"] for title in small]
-        print(f"\n{markdown([['Work', f'{SMALL} rows', f'{STORED:,} rows'], *lines])}")
+        print(f"\n{markdown([['Work', f'{SMALL} rows', f'{stored:,} rows'], *lines])}")
 
 
 if __name__ == "__main__":

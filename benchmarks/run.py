@@ -17,10 +17,10 @@ def measure(
     bench: Bench, floor: Tool, forge: Forge, others: list[Tool], options: argparse.Namespace
 ) -> list[Case]:
     rows, huge_rows = options.rows, options.huge_rows
-    blocking = Case(f"{rows:,} rows, blocking", 3, rows=rows)
-    streamed = Case(f"{rows:,} rows, streamed", 3)
+    blocking = Case(f"{rows:,} rows, blocking", 2, rows=rows)
+    streamed = Case(f"{rows:,} rows, streamed", 2)
     stored = Case(f"{rows:,} rows, all stored", 1, floor_from=blocking)
-    single = Case("One row", 2.5)
+    single = Case("One row", 2)
     usage = Case("forge --help", 0.6, floor_from=single)
     cases = [blocking, streamed, single, usage, stored]
 

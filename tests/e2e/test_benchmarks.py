@@ -48,3 +48,16 @@ def test_wrong_work_is_not_timed(write, mischief, complaint):
     done = benchmark("--floor", write("floor.py", script))
     assert (done.returncode, done.stdout) == (1, "")
     assert complaint in done.stderr
+
+
+def test_a_feature_is_timed_through_the_command_the_api_and_the_gateway():
+    command = [sys.executable, BENCHMARKS / "features.py", "Judge", "--scale", "0.01"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    assert [line.count("x)") for line in done.stdout.splitlines() if "Judge" in line] == [4, 2]
+
+
+def test_a_run_with_no_schema_does_not_wait_for_jsonschema(write):
+    pipeline = write("pipeline.yaml", "{input: [{n: 1}], steps: {next: {value: n + 1}}}")
+    script = "import forge, sys; print(forge.run(sys.argv[1]).exit_code, 'jsonschema' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script, pipeline], text=True) == "0 False\n"
