@@ -58,7 +58,7 @@ async def linked(outbox, *receivers):
 
     async def carry_reports():
         while True:
-            inbox.take(await outbox.report())
+            outbox.answered(inbox.take(await outbox.report()))
 
     async with asyncio.TaskGroup() as group:
         inbox = Inbox(receivers, outbox.answered, group.create_task)

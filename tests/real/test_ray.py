@@ -364,7 +364,7 @@ def test_a_killed_workers_slots_come_back_and_only_its_calls_in_flight_are_lost(
     )
     process = start("--worker-calls")
     wait_until(lambda: "17" in dict(asked("ran")))
-    time.sleep(0.5)  # For its report. It holds the only slot, so no other call is made.
+    time.sleep(1)  # For its report. It holds the only slot, so no other call is made.
     os.kill(int(dict(asked("ran"))["17"]), signal.SIGKILL)
     killed.set()
     stdout, stderr = finished(process)

@@ -363,6 +363,7 @@ class WorkerCalls:
         self._call_lines = bytearray()
         self._checked: set[tuple[object, ...]] = set()
         outbox.before_report.append(self._add_news)
+        outbox.can_wait = self._has_work_in_hand
 
     async def ask(self, request: Request, route: Route, how: AskOptions) -> Reply:
         reply = await self.caller.ask(request, route, how)
@@ -388,6 +389,10 @@ class WorkerCalls:
     ) -> None:
         if not write_call(self._call_lines, lineage, request, reply, error):
             self._driver.tell(CallService.note_unwritten_call)
+
+    def _has_work_in_hand(self) -> bool:
+        has_backlog = self.scope.queued > self.scope.in_flight > 0
+        return has_backlog and not any(lease.has_urgent_news for lease in self.leases.values())
 
     def _add_news(self) -> None:
         if self._call_lines:

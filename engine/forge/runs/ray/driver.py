@@ -211,13 +211,14 @@ class _Driver:
         actor, given_up, is_last = worker.actor, self._queue.scope.given_up, False
         calls = self._calling and CallService(self._calling.shared, actor.grant.remote)
         inbox = Inbox([self._service, calls], actor.answer.remote, self._start)
+        answers: bytes | None = None
         self._workers.append(worker)
         self._failed_starts = 0
         try:
             while not is_last:
                 self._changed.set()
-                report, is_last = await actor.report.remote()
-                inbox.take(report)
+                report, is_last = await actor.report.remote(answers)
+                answers = inbox.take(report)
                 if calls and len(given_up) > worker.steps_given_up:
                     worker.steps_given_up = len(given_up)
                     actor.give_up.remote(given_up)

@@ -157,7 +157,11 @@ class Lease:
         """What it may go on reusing. Any more is returned after one use, so that no worker starves."""
         self._idle = self._in_use = self._lately_taken = self._returned = self._spent = limit.nothing
         self._waiting: deque[tuple[Units, asyncio.Future[None]]] = deque()
-        self._has_news = False
+        self._has_news = self._has_asked = False
+
+    @property
+    def has_urgent_news(self) -> bool:
+        return any(self._returned) or (bool(self._waiting) and not self._has_asked)
 
     def share_among(self, workers: int) -> None:
         self._share = tuple(each // workers for each in self.limit.capacity)
@@ -193,6 +197,7 @@ class Lease:
         asyncio.get_running_loop().call_later(seconds, self.release, used)
 
     def granted(self, grant: Units | RunStopped) -> None:
+        self._has_asked = False
         if isinstance(grant, RunStopped):
             while self._waiting:
                 if not (turn := self._waiting.popleft()[1]).done():
@@ -213,7 +218,7 @@ class Lease:
         most = tuple(map(sum, zip(spare, *wanted, strict=True)))
         returned = _plus(self._returned, _minus(self._idle, kept))
         news = LeaseNews(returned, self._spent, wanted[0] if wanted else None, most)
-        self._idle, self._has_news = kept, False
+        self._idle, self._has_news, self._has_asked = kept, False, bool(wanted)
         self._lately_taken = self._returned = self._spent = nothing
         if any(kept):
             asyncio.get_running_loop().call_soon(self._changed)

@@ -11,7 +11,7 @@ _MOST_WAITING_CALLS = 100_000
 def actor_class(kind: type, *, cpus: int) -> Any:
     """Its actors take many calls at once, and end with the driver."""
     remote: Any = ray.remote
-    return remote(num_cpus=cpus, max_concurrency=_MOST_WAITING_CALLS)(kind)
+    return remote(num_cpus=cpus, max_concurrency=_MOST_WAITING_CALLS, enable_task_events=False)(kind)
 
 
 def cluster_cpus() -> int:

@@ -16,11 +16,16 @@ from forge.core.errors import CallError
 Answers = list[tuple[int, Any]]
 """The number of each question, and its result or CallError."""
 
+_LONGEST_PUT_OFF_SECONDS = 0.25
+_ENOUGH_CALLS = 1024
+
 
 class Outbox:
     def __init__(self) -> None:
         self.seconds_apart = 0.0
         """The least time between two reports."""
+        self.can_wait: Callable[[], bool] = bool
+        """Whether a report may be put off a little longer, because nothing is held up by it."""
         self.before_report: list[Callable[[], None]] = []
         self._calls: list[tuple[int, Callable[..., Any], tuple[Any, ...], int]] = []
         self._numbers = count(1)
@@ -48,6 +53,9 @@ class Outbox:
         await self._is_due.wait()
         clock = asyncio.get_running_loop().time
         await asyncio.sleep(self._sent_at + self.seconds_apart - clock())
+        latest = self._sent_at + _LONGEST_PUT_OFF_SECONDS
+        while clock() < latest and len(self._calls) < _ENOUGH_CALLS and self.can_wait():
+            await asyncio.sleep(self.seconds_apart / 2)
         for add_news in self.before_report:
             add_news()
         self._is_due.clear()
@@ -92,7 +100,8 @@ class Inbox:
         self._answers: Answers = []
         self._loop = asyncio.get_running_loop()
 
-    def take(self, report: bytes) -> None:
+    def take(self, report: bytes) -> bytes:
+        """Gives the answers that are ready. Later ones go to `send`."""
         for receiver, method, arguments, number in pickle.loads(report):
             outcome = method(self._receivers[receiver], *arguments)
             if number:
@@ -102,6 +111,7 @@ class Inbox:
                     task.result()
                 else:
                     self._start(_until_done(task))
+        return self._take_answers()
 
     async def _answer(self, number: int, work: Awaitable[Any]) -> None:
         try:
@@ -113,8 +123,12 @@ class Inbox:
         self._answers.append((number, outcome))
 
     def _send_answers(self) -> None:
+        if self._answers:
+            self._send(self._take_answers())
+
+    def _take_answers(self) -> bytes:
         answers, self._answers = self._answers, []
-        self._send(pickle.dumps(answers))
+        return pickle.dumps(answers)
 
 
 async def _until_done(task: asyncio.Task[None]) -> None:

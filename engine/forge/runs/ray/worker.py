@@ -29,8 +29,9 @@ from forge.store.scratch import scratch_folder
 log = logging.getLogger("forge")
 
 _SECONDS_TO_USE_LAST_REPLIES = 0.2
-_LEAST_SECONDS_APART, _SECONDS_APART_PER_WORKER = 0.05, 0.005
-"""Of reports with `--worker-calls`. The driver then gets at most 200 a second."""
+_LEAST_SECONDS_APART, _MOST_SECONDS_APART = 0.05, 1
+_REPORTS_A_SECOND = 200
+"""From all workers together, with `--worker-calls`."""
 
 Item = tuple[int, int, Row, int, dict[str, tuple[bytes, int]]]
 """The fields of a WorkItem, with its graph's index in place of the graph."""
@@ -87,7 +88,8 @@ class Worker:
     async def run(self, block: bytes, workers: int) -> None:
         """Rows come back in reports, as they finish."""
         if self._calls is not None:
-            self._outbox.seconds_apart = max(_LEAST_SECONDS_APART, _SECONDS_APART_PER_WORKER * workers)
+            seconds = workers / _REPORTS_A_SECOND
+            self._outbox.seconds_apart = min(max(_LEAST_SECONDS_APART, seconds), _MOST_SECONDS_APART)
             for lease in self._calls.leases.values():
                 lease.share_among(workers)
         items: list[Item] = pickle.loads(block)
@@ -99,8 +101,10 @@ class Worker:
         self._blocks.add(task)
         task.add_done_callback(self._end_block)
 
-    async def report(self) -> tuple[bytes, bool]:
-        """With whether it is the last."""
+    async def report(self, answers: bytes | None) -> tuple[bytes, bool]:
+        """Takes the answers to the report before. Gives the next, and whether it is the last."""
+        if answers is not None:
+            self._outbox.answered(answers)
         report = await self._outbox.report()
         if self._fault is not None:
             raise self._fault
