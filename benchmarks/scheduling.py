@@ -15,22 +15,23 @@ import forge
 
 SERVER = Path(__file__).with_name("server.py")
 
-# Each server is (slots, seconds a reply, whether it refuses calls beyond its slots).
+# Each server is its slots, the seconds that a reply takes, and its other options.
 CASES = [
-    ("4 slots, 0.1 s a reply", [(4, 0.1, False)], 600, 1),
-    ("256 slots, 0.5 s a reply", [(256, 0.5, False)], 15_000, 1),
-    ("429 above 8 in flight, 0.1 s a reply", [(8, 0.1, True)], 1200, 1),
-    ("Two steps on 16 slots, 0.1 s a reply", [(16, 0.1, False)], 1200, 2),
-    ("Pool: 16 slots at 0.1 s, 4 slots at 0.4 s", [(16, 0.1, False), (4, 0.4, False)], 2500, 1),
-    ("1,000 slots, 2 s a reply", [(1000, 2, False)], 20_000, 1),
+    ("4 slots, 0.1 s a reply", [(4, 0.1, "")], 600, 1),
+    ("256 slots, 0.5 s a reply", [(256, 0.5, "")], 15_000, 1),
+    ("429 above 8 in flight, 0.1 s a reply", [(8, 0.1, "--refuse")], 1200, 1),
+    ("Two steps on 16 slots, 0.1 s a reply", [(16, 0.1, "")], 1200, 2),
+    ("Pool: 16 slots at 0.1 s, 4 slots at 0.4 s", [(16, 0.1, ""), (4, 0.4, "")], 2500, 1),
+    ("1,000 slots, 2 s a reply, first token at 0.1 s", [(1000, 2, "--first-token=0.1")], 20_000, 1),
+    ("1,000 slots, 2 s a reply, silent until it is whole", [(1000, 2, "")], 20_000, 1),
 ]
 
 
-def seconds_for(servers: Sequence[tuple[int, float, bool]], rows: int, steps: int, *, told: bool) -> float:
+def seconds_for(servers: Sequence[tuple[int, float, str]], rows: int, steps: int, *, told: bool) -> float:
     with ExitStack() as stack:
         endpoints = {}
-        for number, (slots, delay, refuses) in enumerate(servers):
-            options = [f"--slots={slots}", f"--delay={delay}", *["--refuse"] * refuses]
+        for number, (slots, delay, others) in enumerate(servers):
+            options = [f"--slots={slots}", f"--delay={delay}", *others.split()]
             url = stack.enter_context(serving(SERVER, options))
             endpoints[f"s{number}"] = {"url": url, "model": MODEL} | (
                 {"max_concurrent": slots} if told else {}
@@ -52,7 +53,7 @@ def main() -> None:
     for title, servers, rows, steps in CASES:
         if not only or any(word in title for word in only):
             ideal = rows * steps / sum(slots / delay for slots, delay, _ in servers)
-            times = (seconds_for(servers, rows, steps, told=told) for told in (True, False))
+            times = (seconds_for(servers, rows, steps, told=told) for told in (True, ""))
             cells = (f"{each:.1f} s ({ideal / each:.0%})" for each in times)
             lines.append([title, f"{rows * steps:,}", f"{ideal:.1f} s", *cells])
     print(markdown(lines))

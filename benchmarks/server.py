@@ -19,6 +19,8 @@ import uvloop
 
 _LENGTH = re.compile(rb"\ncontent-length: *(\d+)", re.IGNORECASE)
 _STREAM = re.compile(rb'"stream": *(true|false)')
+_SLOW, _SLOW_SECONDS = b"(slow)", 15
+"""With --delay, a request that has this mark waits so much longer."""
 
 
 def json_response(body: object, status: str = "200 OK") -> bytes:
@@ -86,10 +88,12 @@ class Routes:
 class Slots:
     """Each reply takes one slot for `delay` seconds. Calls beyond the slots queue, or are refused."""
 
-    def __init__(self, count: int, delay: float, refuses: bool) -> None:
-        self._free_at = deque([0.0] * count)
-        self._delay = delay
-        self._refuses = refuses
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._free_at = deque([0.0] * options.slots)
+        self._delay = options.delay
+        self._refuses = options.refuse
+        self.writing_seconds = 0 if options.first_token is None else options.delay - options.first_token
+        """From the start of a reply to its end."""
 
     def seconds_to_reply(self) -> float | None:
         now = time.monotonic()
@@ -124,7 +128,11 @@ class Client(asyncio.Protocol):
         elif (seconds := self._slots.seconds_to_reply()) is None:
             self._respond(json_response({"error": {"message": "Slow down."}}, "429 Too Many Requests"))
         else:
-            asyncio.get_running_loop().call_later(seconds, self._respond, chat)
+            later, writing = asyncio.get_running_loop().call_later, self._slots.writing_seconds
+            if writing:
+                later(seconds - writing, self._respond, chat[: len(chat) // 2])
+                chat = chat[len(chat) // 2 :]
+            later(seconds + _SLOW_SECONDS * (_SLOW in body), self._respond, chat)
 
     def _respond(self, response: bytes) -> None:
         if not self._transport.is_closing():
@@ -132,10 +140,11 @@ class Client(asyncio.Protocol):
 
 
 async def serve(options: argparse.Namespace) -> None:
-    pieces = re.findall(r"(?s).{1,4}", options.json) if options.json else ["text "] * options.tokens
+    token = "text " * options.words
+    pieces = re.findall(r"(?s).{1,4}", options.json) if options.json else [token] * options.tokens
     routes = Routes(pieces, as_ollama=options.ollama, tool=options.tool)
     loop = asyncio.get_running_loop()
-    slots = Slots(options.slots, options.delay, options.refuse) if options.delay else None
+    slots = Slots(options) if options.delay else None
     server = await loop.create_server(lambda: Client(routes, slots), "127.0.0.1", 0, backlog=2048)
     print(server.sockets[0].getsockname()[1], flush=True)
     await server.serve_forever()
@@ -144,8 +153,12 @@ async def serve(options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=32, help="the length of each reply (default 32)")
+    parser.add_argument("--words", type=int, default=1, help="the words in each token (default 1)")
     parser.add_argument("--json", metavar="TEXT", help="reply with this JSON, four characters a token")
     parser.add_argument("--delay", type=float, default=0, metavar="SECONDS", help="wait before each reply")
+    parser.add_argument(
+        "--first-token", type=float, metavar="SECONDS", help="with --delay: send half by then"
+    )
     parser.add_argument("--slots", type=int, default=100_000, help="with --delay: replies made at once")
     parser.add_argument("--refuse", action="store_true", help="answer 429 when every slot is taken")
     parser.add_argument("--ollama", action="store_true", help="list models as Ollama does, to pass for it")

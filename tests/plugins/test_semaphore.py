@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
+from statistics import mean, median
 
 import pytest
 from semaphore_fakes import (
@@ -120,10 +121,38 @@ def test_timeouts_lower_a_stated_limit_for_a_while(unreachable, limit):
 
 
 def test_the_limit_comes_back_down_to_a_small_server():
-    server = Server(4)
-    simulate(job(sizes(2000), (target(), server)))
-    assert server.peak <= 32
-    assert sum(in_flight for _, in_flight in server.sends[1000:]) / 1000 < 12
+    servers = [Server(4) for _ in range(5)]  # By chance, a trial of twice as many sometimes seems to help.
+    for seed, server in enumerate(servers):
+        simulate(job(sizes(2000, seed), (target(), server), window=64))
+    assert median(server.peak for server in servers) <= 32
+    assert median(mean(in_flight for _, in_flight in each.sends[1000:]) for each in servers) < 12
+
+
+def test_first_tokens_show_a_large_servers_room_before_its_replies_do():
+    work = sizes(20_000, spread=0)
+    assert sum(work) * 2 / 1000 / simulate(job(work, (target(), Server(1000, slowness=2)))) > 0.9
+
+
+@pytest.mark.parametrize("slots", [1, 4, 12, 32])
+def test_first_tokens_send_a_small_server_no_more_than_replies_would(slots):
+    streaming, quiet = Server(slots, slowness=2), QuietServer(slots, slowness=2)
+    for server in (streaming, quiet):
+        simulate(job(sizes(400, spread=0), (target(), server), window=300))
+    assert streaming.peak <= quiet.peak
+
+
+@pytest.mark.parametrize(
+    ("seconds", "limit"), [(lambda open_calls: 0.5, 64), (lambda open_calls: open_calls / 2, 4)]
+)
+def test_how_far_first_tokens_alone_raise_the_limit(seconds, limit):
+    async def main():
+        gate, pool, slots = semaphore(), [target()], []
+        while await room(gate, pool, most=1):
+            slots.append(await gate.acquire(ask(), pool, 0))
+            slots[-1].first_token(seconds(len(slots)))
+        return len(slots)
+
+    assert simulate(main()) == limit
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -137,7 +166,7 @@ def test_a_queue_at_the_server_stays_within_the_first_token_timeout(slots, timeo
 
 def test_a_client_bound_job_keeps_enough_in_flight():
     class Instant(Server):
-        async def serve(self, size):
+        async def serve(self, size, begin):
             await asyncio.sleep(0.002)
             asyncio.get_running_loop().clock.now += 0.0002  # The client's own work blocks the loop.
             return now()

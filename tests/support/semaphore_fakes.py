@@ -75,7 +75,7 @@ class Server:
         self.in_flight = self.peak = self.refusals = self.timeouts = 0
         self.sends = []
 
-    async def send(self, target, size):
+    async def send(self, target, size, on_first_token=lambda seconds: None):
         start = now()
         down = self.outage[0] <= start < self.outage[1]
         if down or self.in_flight >= self.refuse_above:
@@ -88,15 +88,18 @@ class Server:
         self.in_flight += 1
         self.peak = max(self.peak, self.in_flight)
         self.sends.append((start, self.in_flight))
-        first_token = await self.serve(size) - start
+        first_token = await self.serve(size, lambda: on_first_token(now() - start)) - start
         self.in_flight -= 1
         self.timeouts += first_token > target.endpoint.timeout.first_token
         return Attempt(target, now() - start, first_token, Usage(50, round(200 * size)))
 
-    async def serve(self, size):
+    async def serve(self, size, begin):
         async with self.slots:
-            first_token = now() + 0.05 * self.slowness
-            await asyncio.sleep((0.05 + 0.95 * size) * self.slowness * self.jitter())
+            unit = self.slowness * self.jitter()
+            await asyncio.sleep(0.05 * unit)
+            first_token = now()
+            begin()
+            await asyncio.sleep(0.95 * size * unit)
         return first_token
 
     def jitter(self):
@@ -106,8 +109,8 @@ class Server:
 class QuietServer(Server):
     """Sends nothing until its reply is whole."""
 
-    async def serve(self, size):
-        await super().serve(size)
+    async def serve(self, size, begin):
+        await super().serve(size, lambda: None)
         return now()
 
 
@@ -126,7 +129,7 @@ async def job(work, *members, window=1000):
         for arrival, size in rows:
             while True:
                 slot = await gate.acquire(request, pool, arrival)
-                attempt = await servers[slot.target.endpoint.id].send(slot.target, size)
+                attempt = await servers[slot.target.endpoint.id].send(slot.target, size, slot.first_token)
                 slot.release(attempt)
                 if attempt.error is None:
                     break

@@ -109,6 +109,7 @@ class AttemptLoop:
             slot = await live.admit(self._call, targets)
         finally:
             self._scope.queued -= 1
+        self._call.on_first_token = getattr(slot, "first_token", None)
         try:
             has_changed = changes != self._service.breakers.changes
             if has_changed and not self._is_probe and self.retries.choose() != backends:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from io import StringIO
 from typing import Any
 
 from msgspec import convert, json, to_builtins
@@ -144,7 +145,7 @@ class ReplyBuilder:
 
     def __init__(self) -> None:
         self._blocks: list[BlockStart] = []
-        self._pieces: dict[int, list[str]] = {}
+        self._pieces: dict[int, StringIO] = {}
         self._signatures: dict[int, Any] = {}
         self.usage: Usage | None = None
         self.finish: Finish | None = None
@@ -153,10 +154,10 @@ class ReplyBuilder:
         pieces = self._pieces
         for event in events:
             if type(event) is TextDelta:  # The commonest by far.
-                pieces[event.index].append(event.text)
+                pieces[event.index].write(event.text)
             elif type(event) is BlockStart:
                 self._blocks.append(event)
-                pieces[event.index] = []
+                pieces[event.index] = StringIO()  # A list of tokens takes ten times their text.
             elif type(event) is BlockEnd:
                 self._signatures[event.index] = event.signature
             elif type(event) is UsageReport:
@@ -166,14 +167,14 @@ class ReplyBuilder:
             elif type(event) is Finish:
                 self.finish = event
             else:
-                pieces[event.index].append(event.text)  # type: ignore[union-attr]
+                pieces[event.index].write(event.text)  # type: ignore[union-attr]
 
     def reply(self) -> Reply:
         if self.finish is None:
             raise CallError(ErrorCode.STREAM_CLOSED, "the reply ended before it was finished")
         reply = Reply("", self.finish.reason, self.usage, logprob=self.finish.logprob)
         for block in self._blocks:
-            text, signature = "".join(self._pieces[block.index]), self._signatures.get(block.index)
+            text, signature = self._pieces[block.index].getvalue(), self._signatures.get(block.index)
             if block.kind == "text":
                 reply.text += text
             elif block.kind == "reasoning":

@@ -40,6 +40,8 @@ class Call(Struct, gc=False):
     """Gives the listener for each attempt's events."""
     is_committed: Callable[[], bool] = bool
     """Whether content has gone out, after which no other attempt may answer."""
+    on_first_token: Callable[[float], None] | None = None
+    """Tells the slot that it holds how many seconds a stream took to begin."""
 
 
 class Transport(Protocol):
@@ -99,7 +101,7 @@ class LiveTransport:
                 try:
                     if response.status != 200:
                         raise reader.refusal(await read_whole(response))
-                    await _receive(response, sent, reader, watchdog)
+                    await _receive(response, sent, reader, watchdog, call.on_first_token)
                 finally:
                     response.release()
         except (CallError, *NETWORK_ERRORS) as error:
@@ -112,7 +114,11 @@ class LiveTransport:
 
 
 async def _receive(
-    response: aiohttp.ClientResponse, sent: HttpRequest, reader: ReplyReader, watchdog: Watchdog
+    response: aiohttp.ClientResponse,
+    sent: HttpRequest,
+    reader: ReplyReader,
+    watchdog: Watchdog,
+    on_first_token: Callable[[float], None] | None,
 ) -> None:
     kind = response.headers.get("Content-Type", "")
     streamed = "event-stream" in kind or "ndjson" in kind
@@ -132,6 +138,9 @@ async def _receive(
             raise CallError(ErrorCode.INVALID_OUTPUT, message)
         if events := translator.feed(data):
             watchdog.progress()
+            if on_first_token is not None and streamed and not content.is_eof():
+                on_first_token(watchdog.seconds())
+                on_first_token = None
             await reader.take(events)
     if events := translator.end():
         watchdog.progress()
@@ -230,6 +239,10 @@ class Watchdog:
         if self.first is None:
             self._skip_time_in_queue()
             self.first = self._last
+
+    def seconds(self) -> float:
+        """From the send to the latest progress."""
+        return self._last - self.started
 
     def _skip_time_in_queue(self) -> None:
         if self.turn:

@@ -18,6 +18,7 @@ from forge.call.batch_poller import BatchCancelled, BatchLost, BatchPoller, Queu
 from forge.call.prefixes import LEAST_SHARED, shared_prefixes
 from forge.call.scope import CallScope
 from forge.call.transport import BatchGone
+from forge.core import limits
 from forge.core.calls import RunStopped
 from forge.core.chat import Request
 from forge.core.errors import CallError, ErrorCode
@@ -30,6 +31,7 @@ log = logging.getLogger("forge")
 
 _QUIET_SECONDS, _MOST_QUIET_SECONDS = 0.25, 3
 _MOST_GATHERING_SECONDS = 300
+_WOKEN_AT_ONCE = 64
 _BYTES_PER_TOKEN = 3
 """A first guess at how large a batch the provider's queue takes. Most text has nearer four."""
 _MARK_BYTES = 512
@@ -100,6 +102,8 @@ class Waves:
         self._gathered: dict[BatchItem, str] = {}
         """The batch of each item that is not in the table yet."""
         self._waiters: dict[str, list[asyncio.Future[BaseException | None]]] = {}
+        self._waking = 0
+        """Batches that have ended, and whose calls have not all gone on."""
         self._tasks: set[asyncio.Task[None]] = set()
         self._submitting = asyncio.Lock()
         self._cancelled: BatchCancelled | None = None
@@ -140,7 +144,8 @@ class Waves:
             raise CallError(ErrorCode.OVERFLOW, message, status=413)
         is_long = sum(len(message.content) for message in entry.request.messages) >= LEAST_SHARED
         size = len(line) + is_long * _MARK_BYTES
-        has_room = wave.bytes + size < min(api.most_bytes, self._queue_of(target).most_bytes)
+        most_bytes = min(api.most_bytes, limits.BATCH_BYTES, self._queue_of(target).most_bytes)
+        has_room = wave.bytes + size < most_bytes
         if wave.is_full or len(wave.lines) >= api.most_requests or (wave.lines and not has_room):
             wave.is_full = True
             del self._open[group]
@@ -161,13 +166,23 @@ class Waves:
         def wake(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)
             error = None if task.cancelled() else task.exception()
-            for waiter in self._waiters.pop(name):
-                if not waiter.done():
-                    waiter.set_result(error)
+            self._waking += 1
+            self._wake(self._waiters.pop(name), error)
 
         self._waiters[name] = []
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(wake)
+
+    def _wake(self, waiters: list[asyncio.Future[BaseException | None]], error: BaseException | None) -> None:
+        """A few in each turn of the event loop, since a turn's replies are in memory until it ends."""
+        for waiter in waiters[:_WOKEN_AT_ONCE]:
+            if not waiter.done():
+                waiter.set_result(error)
+        del waiters[:_WOKEN_AT_ONCE]
+        if waiters:
+            asyncio.get_running_loop().call_soon(self._wake, waiters, error)
+        else:
+            self._waking -= 1
 
     async def _send(self, wave: _Wave) -> None:
         await self._fill(wave)
@@ -225,7 +240,7 @@ class Waves:
         """Wait until calls stop coming, and no live call is about to bring more."""
         deadline, seen = time.monotonic() + _MOST_GATHERING_SECONDS, 0
         while not wave.is_full and time.monotonic() < deadline:
-            if seen == len(wave.lines) and not (self._scope.in_flight or self._scope.queued):
+            if seen == len(wave.lines) and not (self._scope.in_flight or self._scope.queued or self._waking):
                 break
             seen = len(wave.lines)
             await asyncio.sleep(min(_QUIET_SECONDS + seen / 5000, _MOST_QUIET_SECONDS))

@@ -61,7 +61,10 @@ class Attempt(Struct, frozen=True):
 
 
 class Slot(Protocol):
-    """The right to have one request in flight."""
+    """The right to have one request in flight.
+
+    If it has `first_token(seconds)`, that is called when a streamed reply has begun and is not yet whole.
+    """
 
     @property
     def target(self) -> Target: ...

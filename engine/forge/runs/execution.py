@@ -26,7 +26,7 @@ from forge.runs.outputs import Destinations, Publisher
 from forge.runs.phases import Handover, Interrupted, PhaseOwners, flow_of
 from forge.runs.scheduler import LocalScheduler, OrderedLines, RowQueue, Scheduler
 from forge.runs.sessions import LocalControl, calls_for, stored_session
-from forge.steps.concurrency import RowLimit
+from forge.steps.concurrency import RowLimit, RowWindow
 from forge.steps.context import Session
 from forge.store.batches import BatchTable
 from forge.store.history import Counts, Recorder
@@ -178,7 +178,9 @@ class Execution:
                     log.info(
                         "%s: embedding and reranking go live, at the full price, even with --batch.", name
                     )
-            session.limit = RowLimit(limits.BATCH_WINDOW_ROWS - 1, limits.BATCH_WINDOW_BYTES)
+            rows, room = limits.BATCH_WINDOW_ROWS, limits.BATCH_WINDOW_BYTES
+            session.limit = RowLimit(rows - 1, room, call_bytes=limits.BATCH_CALL_BYTES)
+            session.window = RowWindow(room, first=rows)
         return BatchTransport(scope, store, submits=self._batch, fresh=self._fresh).open(session.stopping)
 
     async def _run_rows(self, scope: CallScope, session: Session) -> None:

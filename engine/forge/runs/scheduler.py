@@ -15,7 +15,7 @@ from forge.core.formats import Row
 from forge.results.text import combination_finder
 from forge.runs.job import Job
 from forge.runs.row import RowRun, WorkItem
-from forge.steps.concurrency import run_all
+from forge.steps.concurrency import run_all, side_by_side
 from forge.steps.context import Session
 from forge.store.run_files import RunFiles
 from forge.store.scratch import InOrder
@@ -85,6 +85,10 @@ class RowQueue:
         finally:
             self._later.close()
 
+    @property
+    def under_way(self) -> int:
+        return len(self._running)
+
     def next_round(self) -> bool:
         """To be called when every item so far is finished. False if there are no more."""
         self.round_size = next(self._rounds, 0)
@@ -123,7 +127,9 @@ class LocalScheduler:
     waits_for_batches = True
 
     async def run(self, queue: RowQueue) -> None:
-        session = queue.session
+        session, source = queue.session, queue.job.checked_input
+        window, encode = session.window, json.Encoder().encode
+        window.begin(source.rows.path.stat().st_size / (source.count or 1))
 
         async def run_row(item: WorkItem) -> None:
             run = queue.start(item)
@@ -132,10 +138,17 @@ class LocalScheduler:
             if session.stopped_by is not None:
                 await asyncio.Future()  # Cancelled, and written as pending, once the calls in flight are in.
             await run.run()
-            queue.finish(item.place, run.output(), run.reused)
+            row = run.output()
+            window.ended(len(encode(row)))
+            queue.finish(item.place, row, run.reused)
+
+        async def run_rows(once_measured: bool) -> None:
+            if once_measured:  # The window may then have room, long before a row ends.
+                await window.is_measured.wait()
+            await run_all(queue.items, run_row, session.limit, lambda: queue.under_way >= window.rows)
 
         while queue.next_round():
-            await run_all(queue.items, run_row, session.limit)
+            await side_by_side(run_rows, (False, True))
 
 
 class OrderedLines:

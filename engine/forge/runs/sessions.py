@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -132,6 +133,8 @@ def stored_session(
     with closing(Session(caller, control, observers_of(plugins, scope), rows_under_way(scope))) as session:
         caller.emit = session.emit if session.observers else None
         caller.note_call = note_call
+        session.limit.share_waiting = partial(_share_waiting, scope)
+        session.window.least = _stated_slots(scope) or 1
         cache.store.on_failure = lambda: session.stop(CallError(ErrorCode.ABORTED, "the store failed"))
         yield session
 
@@ -153,7 +156,15 @@ def observers_of(plugins: Plugins, scope: CallScope) -> dict[str, Observer]:
 
 def rows_under_way(scope: CallScope) -> int:
     """Enough rows under way to fill every slot that the settings allow, with as many again waiting."""
+    return max(LEAST_ROWS_UNDER_WAY, 2 * _stated_slots(scope))
+
+
+def _share_waiting(scope: CallScope) -> float:
+    return scope.queued / (scope.queued + scope.in_flight) if scope.in_flight else 1
+
+
+def _stated_slots(scope: CallScope) -> int:
     settings = scope.settings
     ceilings = [each.max_concurrent or 0 for each in (*settings.endpoints, *settings.apps)]
     ceilings += [each.max_concurrent or 0 for each in settings.models.values()]
-    return max(LEAST_ROWS_UNDER_WAY, 2 * sum(ceilings))
+    return sum(ceilings)

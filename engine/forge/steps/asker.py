@@ -91,7 +91,7 @@ class ModelAsker(Struct):
         request = replace(self.request, messages=messages, seed=seed, schema=schema and schema.schema)
         if self.offered is not None:
             request = replace(request, tools=(*self.offered(context.names), *request.tools))
-        size = 0
+        size = context.session.limit.call_bytes
         for message in messages:
             size += len(message.content)
             for image in message.images:
@@ -136,6 +136,8 @@ class ModelAsker(Struct):
                     replies.replies.append(error.reply)
                 raise
             replies.replies.append(reply)
+            if not session.window.is_measured.is_set():
+                session.window.first_reply(len(reply.text) + len(reply.reasoning))
             if listener:
                 listener.finish(reply)
             if session.observers:

@@ -17,7 +17,7 @@ from forge.core.events import RunEvent
 from forge.core.hookspecs import Observer
 from forge.core.observers import notify
 from forge.core.values import digest
-from forge.steps.concurrency import RowLimit
+from forge.steps.concurrency import RowLimit, RowWindow
 from forge.steps.record import StepReplies
 
 _THREADS = 32
@@ -57,6 +57,7 @@ class Session:
         self.control = control
         self.observers = observers
         self.limit = RowLimit(workers)
+        self.window = RowWindow()
         # Not the loop's own pool, which name look-ups and token counts need.
         self.threads = ThreadPoolExecutor(_THREADS, "forge-step")
         self.listings: dict[str, Any] = {}

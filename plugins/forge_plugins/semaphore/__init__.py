@@ -92,7 +92,7 @@ class AdaptiveSemaphore:
             if (endpoint := self._endpoints.get(target.endpoint.id)) is None:
                 endpoint = self._endpoints[target.endpoint.id] = EndpointQueue(target)
             if (limit := self._limits.get(key[index])) is None:
-                limit = ModelLimit(self._models[target.model], endpoint.ceiling, self._start_at)
+                limit = ModelLimit(self._models[target.model], endpoint.ceiling, self._start_at, self._soon)
                 self._limits[key[index]] = limit
             members.append(PoolMember(endpoint, limit, queue, index))
             endpoint.members.append(members[-1])
@@ -125,6 +125,9 @@ class AdaptiveSemaphore:
             waiter.member = member.index
             member.queue.take(waiter, member.index)
             member.endpoint.enter(member.limit, waiter, now)
+
+    def _soon(self) -> None:
+        self._wake(-inf)
 
     def _wake(self, at: float) -> None:
         if at < self._timer_at:

@@ -4,6 +4,7 @@ The limit is the stated one, or else one found by trials. Refusals and congestio
 """
 
 import sys
+from collections.abc import Callable
 from math import inf
 
 from msgspec import Struct
@@ -23,8 +24,11 @@ class Ceiling(Struct):
 
 
 class ModelLimit:
-    def __init__(self, model: Ceiling, endpoint: Ceiling, start_at: int) -> None:
+    def __init__(self, model: Ceiling, endpoint: Ceiling, start_at: int, on_room: Callable[[], None]) -> None:
+        """`on_room` is called when the limit rises although no call has ended."""
         self.in_flight = 0
+        self._streaming = 0
+        self._on_room = on_room
         self.listed_as = ""
         self.backoff = Backoff()
         self._congestion = Congestion()
@@ -63,7 +67,14 @@ class ModelLimit:
         waiter.trial, waiter.episode = self._finder.trial, self.backoff.episode
         waiter.congestion = self._congestion.changes
 
+    def first_token(self, waiter: Waiter, seconds: float) -> None:
+        waiter.is_streaming = True
+        self._streaming += 1
+        if not self._stated and self._finder.began(seconds, self._streaming):
+            self._on_room()
+
     def leave(self, waiter: Waiter, attempt: Attempt | None, now: float) -> None:
+        self._streaming -= waiter.is_streaming
         self.in_flight -= 1
         self._model.in_flight -= 1
         self._endpoint.in_flight -= 1
@@ -203,6 +214,9 @@ class Congestion:
 _MOST = 4096
 _SMALLEST_TRIAL = 32
 _LONGEST_REST = 32
+_MOST_STEPS_AHEAD = 3
+"""Steps of the climb that first tokens may make before a whole reply shows that they were harmless."""
+_FIRST_TOKEN_NOISE = 0.2
 _UNNOTICED = 0.005
 """Seconds of delay that are no sign of a queue."""
 _HARMLESS = 0.025
@@ -245,7 +259,8 @@ class LimitFinder:
     """Finds how many calls a server can use at once, when nothing says so.
 
     Too many only queue at the server, while too few waste it, so the search leans high. It runs in trials,
-    one limit each. At first the limit quadruples as soon as a call at the top of it comes back unslowed.
+    one limit each. At first the limit quadruples as soon as a call at the top of it comes back unslowed,
+    or nearly all its calls are streaming at once and begin promptly, which a queue would not allow.
     From then on whole trials are compared by throughput: a step that pays is repeated, and one that does
     not is undone.
     """
@@ -262,6 +277,23 @@ class LimitFinder:
         self._best_pace = inf
         self._rest = 0
         self._next_rest = 1
+        self._best_first_token = inf
+        self._steps_ahead = 0
+
+    def began(self, seconds: float, streaming: int) -> bool:
+        """A reply has begun after `seconds`, and `streaming` are being written. True if the limit rose."""
+        self._best_first_token = min(self._best_first_token, seconds)
+        rises = (
+            self._climbing
+            and streaming > 0.75 * self.limit
+            and self.limit < _MOST
+            and self._steps_ahead < _MOST_STEPS_AHEAD
+            and seconds <= 2 * self._best_first_token + _FIRST_TOKEN_NOISE
+        )
+        if rises:
+            self._steps_ahead += 1
+            self._begin(min(_MOST, 4 * self.limit))
+        return rises
 
     def answered(self, attempt: Attempt, trial: int, position: int) -> None:
         if trial != self.trial:
@@ -280,6 +312,7 @@ class LimitFinder:
         ):
             self._begin(self._raised(4, endpoint))
             self._unqueued.add(attempt, position)
+            self._steps_ahead = 0
         elif self._tally.calls >= max(_SMALLEST_TRIAL, 2 * self.limit):
             self._judge(endpoint)
 

@@ -44,6 +44,7 @@ class Waiter(Struct, eq=False):
     """The run of refusals after which it was granted."""
     congestion: int = 0
     """How often the congestion cap had changed when it was granted."""
+    is_streaming: bool = False
     charge: Charge | None = None
     returns_to: list[Group] | None = None
     """The member's free caches, while this call occupies one."""
@@ -55,6 +56,10 @@ class Waiter(Struct, eq=False):
     @property
     def shared_prefix(self) -> int:
         return self.group.shared_length() if self.group.depth else 0
+
+    def first_token(self, seconds: float) -> None:
+        if self.limit is not None:
+            self.limit.first_token(self, seconds)
 
     def release(self, attempt: Attempt | None) -> None:
         if self.returns_to is not None:
