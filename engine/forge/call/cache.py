@@ -17,6 +17,7 @@ from array import array
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable
 from functools import lru_cache
+from mmap import mmap
 from typing import Protocol
 from urllib.parse import urlsplit
 
@@ -134,7 +135,7 @@ class ReplyCache:
             log.info("Carrying on the --fresh run that stopped: replies from before it are asked again.")
         self._has_version_1 = store.has_version_1_replies()
         self._has_earlier = store.has_replies()
-        self._may_have_kept = bytearray(0 if self._has_earlier else _SLOTS)
+        self._may_have_kept = mmap(-1, _SLOTS)  # Unlike a bytearray, it costs only the pages that are used.
         """Spares a first run nearly all of its look-ups, which could find only what it has just kept."""
         self._takers = defaultdict[int, array[int]](lambda: array("I", bytes(4 * _PAGE)))
         """For each reply's id, a few bits of the lineage that took it in this run."""

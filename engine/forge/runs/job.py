@@ -239,7 +239,8 @@ def open_job(options: JobOptions) -> Iterator[Job]:
     pipeline = compile_pipeline(config, options.variables)
     document, spec = pipeline.config.document, _input_spec(pipeline.input, options.input)
     _check_phases(pipeline, options)
-    with scratch_folder() as folder, ExitStack() as stack:
+    # A host may have hundreds of tasks under way, and each would try the locks of all the others.
+    with scratch_folder(tidies=options.host is None) as folder, ExitStack() as stack:
         checked_input = None
         if document.is_sound("input"):
             with document.at(*(["input"] if options.input is None else [])):

@@ -15,15 +15,15 @@ _MOST_MARKS_IN_MEMORY = 80_000
 
 
 @contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """A private temporary folder. Those that killed runs left are removed here."""
+def scratch_folder(*, tidies: bool = True) -> Iterator[Path]:
+    """A private temporary folder. With `tidies`, those that killed runs left are removed."""
     with tempfile.TemporaryDirectory(prefix="forge-run-") as name, Path(name, "held").open("wb") as held:
         if sys.platform != "win32":
             import fcntl
 
             fcntl.flock(held, fcntl.LOCK_EX)
             Path(name, "held").rename(Path(name, "lock"))
-            for lock in Path(name).parent.glob("forge-run-*/lock"):
+            for lock in Path(name).parent.glob("forge-run-*/lock") if tidies else ():
                 with suppress(OSError), lock.open("rb") as other:
                     fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     shutil.rmtree(lock.parent)
