@@ -31,6 +31,10 @@ ROUTES = {
 }
 
 
+def _endpoint(url: str) -> dict[str, object]:
+    return {"url": url, "model": MODEL, "max_concurrent": IN_FLIGHT}
+
+
 def lay_out(work: Workload, rows: int, url: str, folder: Path) -> None:
     plain = folder / "rows.jsonl"
     plain.write_text("".join(json.dumps(work.row(n)) + "\n" for n in range(rows)))
@@ -47,7 +51,7 @@ def lay_out(work: Workload, rows: int, url: str, folder: Path) -> None:
         convert["exports"][source.name] = {"columns": {"id": "id", "text": "text"}}
         (folder / "convert.yaml").write_text(json.dumps(convert))
         forge.run(folder / "convert.yaml")
-    endpoint = {"url": url, "model": MODEL, "max_concurrent": IN_FLIGHT} | work.endpoint
+    endpoint = _endpoint(url) | work.endpoint
     endpoint = {key: value for key, value in endpoint.items() if value is not None}
     files = {"input": source.name, "output": f"out.{'jsonl' if is_read_only else work.format}"}
     (folder / "pipeline.yaml").write_text(json.dumps({"endpoints": {"a": endpoint}} | files | work.pipeline))
@@ -91,7 +95,9 @@ def time_task(work: Workload, requests: int, url: str) -> list[str]:
 
         def serve(upstream: str, file: Path, port: int) -> list[str | Path]:
             task = json.loads((folder / "pipeline.yaml").read_text())
-            file.write_text(json.dumps({"endpoints": task.pop("endpoints")}))
+            file.write_text(json.dumps({"endpoints": {"a": _endpoint(upstream)}}))
+            if not work.endpoint:
+                del task["endpoints"]
             del task["input"], task["output"]
             (file.parent / "tasks").mkdir()
             (file.parent / "tasks/job.yaml").write_text(json.dumps(task))
