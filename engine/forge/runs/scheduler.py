@@ -133,14 +133,14 @@ class LocalScheduler:
 
         async def run_row(item: WorkItem) -> None:
             run = queue.start(item)
-            if item.place % _ROWS_BETWEEN_YIELDS == _ROWS_BETWEEN_YIELDS - 1:
-                await asyncio.sleep(0)  # Stored rows never wait, and would keep signals and progress out.
             if session.stopped_by is not None:
                 await asyncio.Future()  # Cancelled, and written as pending, once the calls in flight are in.
             await run.run()
             row = run.output()
             window.ended(len(encode(row)))
             queue.finish(item.place, row, run.reused)
+            if item.place % _ROWS_BETWEEN_YIELDS == _ROWS_BETWEEN_YIELDS - 1:
+                await asyncio.sleep(0)  # Stored rows never wait, and would keep signals and progress out.
 
         async def run_rows(once_measured: bool) -> None:
             if once_measured:  # The window may then have room, long before a row ends.
