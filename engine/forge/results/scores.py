@@ -171,6 +171,10 @@ class _Scoring:
             result.value = blocks.value
             if result.is_share and not self._is_exploded:
                 result.interval = Rate(passed=round(blocks.value * blocks.rows), checked=blocks.rows).interval
+            elif result.is_share and blocks.value in (0, 1):
+                # Resampling rows that all agree would claim certainty.
+                count = len(blocks.blocks)
+                result.interval = Rate(passed=round(blocks.value * count), checked=count).interval
             else:
                 result.interval = blocks.interval
         result.highest = self._highest.value if self._highest else None
