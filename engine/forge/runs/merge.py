@@ -12,11 +12,12 @@ from msgspec import json
 
 from forge.core.errors import Problem, SetupError, UsageError
 from forge.core.formats import RowFile
-from forge.core.summary import ModelUse, Summary
+from forge.core.summary import ModelUse, PhaseResult, Summary
 from forge.results.tally import Tally
 from forge.runs.inputs import input_files
 from forge.runs.job import Job
 from forge.runs.outputs import Destinations, Publisher, UnfitRows
+from forge.runs.phases import flow_of
 from forge.runs.shards import VERSION, Origin, ShardFooter, origin_of, read_footer
 from forge.store.history import Counts, Recorder
 from forge.store.scratch import InOrder
@@ -65,7 +66,9 @@ def merge_shards(
         except (OSError, sqlite3.Error) as error:
             raise SetupError(f"cannot write the rows: {error}") from None
         _add_spending(summary, [file.footer for file in files])
-        publisher.publish(publisher.end_phase(job, rows, summary), summary)
+        rows = publisher.end_phase(job, rows, summary)
+        summary.phases = [PhaseResult(flow_of(job))] if job.input.reshaping.keys else []
+        publisher.publish(rows, summary)
         counts.done, counts.failed = summary.rows, summary.failed
         counts.add_spending(summary.models, summary.reused)
         publisher.record(recorder, summary)
