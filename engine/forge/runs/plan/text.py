@@ -105,7 +105,7 @@ def _figures(totals: list[tuple[str, list[tuple[Planner, str]]]], budgeted: Plan
                 tokens_out += usage.output_tokens
                 usd += price.of(usage) if price else 0
                 has_unpriced |= price is None
-        is_partial = any(name in planner.cut_short or planner.replay.dead_end for planner, name in steps)
+        is_partial = any(_is_lower_bound(planner, name) for planner, name in steps)
         about = "about " * any(plan.estimated_calls for plan in plans)
         cost = "unknown" if has_unpriced and not usd else f"${usd:,.4f}{'+' * (has_unpriced or is_partial)}"
         stored = sum(plan.stored for plan in plans)
@@ -124,6 +124,11 @@ def _figures(totals: list[tuple[str, list[tuple[Planner, str]]]], budgeted: Plan
     for name, figure in (("calls", calls), ("tokens", tokens_in + tokens_out), ("usd", usd)):
         if (ceiling := getattr(ceilings, name, None)) is not None and figure > ceiling:
             yield f"That is more than budget.{name}, {ceiling:,}, so the run may stop early."
+
+
+def _is_lower_bound(planner: Planner, name: str) -> bool:
+    lacks_rows = any(each.cut_short for each in planner.earlier[: planner.job.binding.phase])
+    return bool(name in planner.cut_short or planner.replay.dead_end or lacks_rows)
 
 
 def _caveats(planner: Planner, plans: dict[str, StepPlan]) -> Iterator[str]:
