@@ -1,6 +1,7 @@
 """`then` and `hide`, through the command and the Python API."""
 
 import json
+import re
 from itertools import count
 from xml.etree import ElementTree
 
@@ -272,3 +273,69 @@ def test_a_hidden_step_reaches_exports_through_shards(pipeline, run_forge, tmp_p
     assert [list(row) for row in run_forge("merge", path, *shards).rows] == [["x", "_forge"]] * 2
     assert lines(tmp_path / "named.jsonl") == [{"y": 2}, {"y": 4}]
     assert lines(tmp_path / "all.jsonl") == [{"x": 1}, {"x": 2}]
+
+
+SKIPPING = """
+input: [{n: 1}, {n: 2}, {n: 3}]
+steps:
+  found: {when: n == 2, value: "{'parts': ['a', none]}"}
+  nothing: {value: none}
+then:
+"""
+
+
+def test_a_skipped_step_stays_skipped_in_later_phases(run, fake_server):
+    server = fake_server()
+    later = """
+  - input: {keep: [n, found, nothing], unique: found}
+  - steps:
+      said: {prompt: "say {{ found }}"}
+      each: {for_each: found.parts, prompt: "each {{ item }}"}
+      whole: {value: row | list}
+    checks: {two: found.parts | length == 2}
+    scores: {missed: {predicted: nothing, expected: n}}
+    exports: {parts.jsonl: {columns: {parts: found.parts}}}
+"""
+    result = run(SKIPPING + later, server)
+    assert result.exit_code == 0, result.stderr
+    assert sorted(call.prompt for call in server.calls) == ["each a", 'say {"parts": ["a", null]}']
+    assert [row["_forge"]["checks"]["two"] for row in result.rows] == [None, True, None]
+    assert [list(row)[:3] == row["whole"] and len(row) for row in result.rows] == [7] * 3
+    assert "accuracy 0.0% (3 rows" in result.stderr  # A null that a step gave is still a miss.
+
+
+@pytest.mark.parametrize(
+    ("reshaping", "said"),
+    [
+        ("explode: {part: found.parts}", ["a", None]),
+        ("where: found.parts | length > 1, explode: {part: '[n]'}", ["2"]),
+        ("group_by: {part: found.parts | length}", ["null", "2"]),
+        ("sort: found.parts | length, explode: {part: '[n]'}", ["2", "1", "3"]),
+    ],
+)
+def test_a_skipped_step_does_not_stop_reshaping(run, fake_server, reshaping, said):
+    result = run(
+        SKIPPING + f"  - {{input: {{{reshaping}}}, steps: {{said: {{prompt: '{{{{ part }}}}'}}}}}}",
+        fake_server(),
+    )
+    assert (result.exit_code, [row["said"] for row in result.rows]) == (0, said), result.stderr
+
+
+def test_exploded_rows_that_all_pass_give_no_certainty(run):
+    result = run("input: [{n: 1}, {n: 2}]\nthen: [{input: {explode: {m: '[n, n]'}}, scores: {same: m == n}}]")
+    assert "100.0% (4 rows, 95% interval 34.2% to 100.0%)" in result.stderr
+
+
+def test_a_merge_counts_the_rows_that_reshaping_dropped(run, run_forge, write):
+    write("rows.jsonl", [{"n": 1}, {"n": 2}])
+    run("input: {path: rows.jsonl, where: n > 1}", None, "--shard", "1/1", "-o", "shard.jsonl")
+    assert "2 rows in, where dropped 1" in run_forge("merge", "pipeline.yaml", "shard.jsonl").stderr
+
+
+def test_a_plan_marks_the_figures_of_a_phase_that_lacks_rows(pipeline, run_forge, fake_server, write):
+    write("code.py", "def one(): return 1")
+    first = (
+        "input: [{n: 1}, {n: 2}]\nsteps: {a: {when: n == 1, uses: python, with: {function: 'code.py:one'}}}"
+    )
+    pipeline(first + "\nthen: [{steps: {b: {prompt: Hi}}}]", fake_server())
+    assert re.search(r"^b +(about )?1\+ ", run_forge("plan", "pipeline.yaml").stdout, re.MULTILINE)

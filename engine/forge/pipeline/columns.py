@@ -37,8 +37,9 @@ def bind_phases(first: Pipeline, input_columns: Iterable[str] | None) -> list[Bi
         vectors = [_reshaped_vectors(phase, each, columns or ()) for each in vectors]
         binding = Binder(phase, columns, vectors).bind()
         vectors = [vector_sources(each.steps, own) for each, own in zip(phase.variants, vectors, strict=True)]
-        binding.phase = index
+        binding.phase, binding.is_handed_on = index, index < len(first.later)
         binding.repeats = {name: times for name in phase.step_names if (times := earlier_steps.count(name))}
+        binding.earlier_steps = frozenset(earlier_steps)
         earlier_steps += phase.step_names
         if columns is not None:
             _check_fields(phase, phase.uses, columns)

@@ -28,6 +28,10 @@ class Binding(Struct):
     uses_row: bool
     phase: int = 0
     """From 0."""
+    is_handed_on: bool = False
+    """A later phase reads its rows."""
+    earlier_steps: frozenset[str] = frozenset()
+    """Those of the phases before."""
     repeats: dict[str, int] = {}
     """For a step whose name earlier phases used too: how many did."""
     hidden: frozenset[str] = frozenset()

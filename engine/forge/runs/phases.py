@@ -13,7 +13,7 @@ from forge.core.summary import RowFlow
 from forge.results.text import combination_finder, in_combination
 from forge.runs.inputs import CheckedInput, InputCopy
 from forge.runs.job import Job
-from forge.runs.reshape import Numbered, Reshaper, no_rows_left
+from forge.runs.reshape import SKIPPED_COLUMNS, Numbered, Reshaper, no_rows_left
 from forge.store.scratch import Occurrences, scratch_db
 
 
@@ -42,7 +42,7 @@ class Handover(Struct):
             with closing(InputCopy(self.next.checked_input.rows.path)) as copy, self._apart() as rows_of:
                 for index, variant in enumerate(pipeline.variants):
                     constants = pipeline.functions | pipeline.constants | variant.matrix
-                    reshaper = Reshaper(reshaping, constants, flow, wanted, self.skipped)
+                    reshaper = Reshaper(reshaping, constants, flow, wanted, self.skipped, follows_steps=True)
                     rows = self._watched(reshaper.reshaped(self._watched(rows_of(index))))
                     if is_inherited:
                         rows = self._from_sources(rows, index)
@@ -52,6 +52,7 @@ class Handover(Struct):
         for variant, count in zip(pipeline.variants, counts, strict=True):
             if not count:
                 raise UsageError(no_rows_left(flow, in_combination(variant.matrix)))
+        copy.columns.pop(SKIPPED_COLUMNS, None)
         self.next.checked_input = CheckedInput(
             copy.rows, sum(counts), list(copy.columns), None, True, copy.exploded_from, flow, counts
         )
@@ -82,6 +83,8 @@ class Handover(Struct):
 def _ok_rows(rows: Iterator[Row]) -> Iterator[Numbered]:
     for row in rows:
         if (facts := row.pop("_forge"))["status"] == "ok":
+            if skipped := facts.get("skipped"):
+                row[SKIPPED_COLUMNS] = skipped
             yield facts["row"], row
 
 

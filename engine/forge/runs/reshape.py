@@ -19,12 +19,14 @@ from forge.pipeline.names import ROW, columns_for
 from forge.pipeline.reshaping import COUNT, ROWS, Reshaping
 from forge.runs.scoring import reader_of
 from forge.store.scratch import scratch_db
-from forge.templating.values import shown
+from forge.templating.values import SKIPPED, NeedsSkippedStep, shown
 
 log = logging.getLogger("forge")
 
 EARLIER_ERROR = "_forge"
 """Where a row keeps the error that it had before the run. Reshaping never drops such a row."""
+SKIPPED_COLUMNS = "_forge.skipped"
+"""Where a row of a later phase lists the columns that are null because a step was skipped."""
 Numbered = tuple[int, Row]
 """A row, and the number of the row that it was made from."""
 
@@ -39,6 +41,10 @@ def no_rows_left(flow: RowFlow, where: str = "") -> str:
     return f"no row is left{where}: {dropped or 'none was ok in the phase before'}"
 
 
+def without_skipped(row: Row) -> Row:
+    return {key: row[key] for key in row if key != SKIPPED_COLUMNS} if SKIPPED_COLUMNS in row else row
+
+
 class Reshaper:
     """Raises UsageError, with the key and the row, for a value that a key cannot take."""
 
@@ -49,6 +55,8 @@ class Reshaper:
         flow: RowFlow,
         wanted: Collection[str],
         skipped: Collection[str] = (),
+        *,
+        follows_steps: bool = False,
     ) -> None:
         """Counts into `flow`. Groups have `rows` only if they are `wanted`. `skipped` keys drop nothing."""
         self._reshaping = reshaping
@@ -56,6 +64,7 @@ class Reshaper:
         self._flow = flow
         self._with_members = ROWS in wanted or ROW in wanted
         self._skipped = skipped
+        self._follows_steps = follows_steps
 
     def reshaped(self, rows: Iterable[Numbered]) -> Iterator[Numbered]:
         stream = self._counted(rows)
@@ -73,18 +82,21 @@ class Reshaper:
         if count:
             self._flow.dropped[key] = self._flow.dropped.get(key, 0) + count
 
-    def _reader(self, key: str, expression: Any) -> Callable[[int, Row], Any]:
+    def _reader(self, key: str, expression: Any, if_skipped: Any = None) -> Callable[[int, Row], Any]:
         wanted = expression.names
         constants = {name: value for name, value in self._constants.items() if name in wanted}
         read = expression if key == "where" else reader_of(expression)
 
         def value_of(number: int, row: Row) -> Any:
-            names = {ROW: row, **constants}
+            names, skipped = {ROW: without_skipped(row), **constants}, row.get(SKIPPED_COLUMNS, ())
             for name in wanted:
                 if (column := _column_in(row, name)) is not None:
-                    names[name] = row[column]
+                    names[name] = SKIPPED if column in skipped else row[column]
             try:
-                return read(names)
+                value = read(names)
+                return if_skipped if skipped and value is None else value
+            except NeedsSkippedStep:
+                return if_skipped
             except CallError as error:
                 raise _fault(key, number, error.message) from None
 
@@ -110,9 +122,16 @@ class Reshaper:
                 self._drop("explode")
             for nth, items in enumerate(zip(*lists, strict=True)):
                 self._flow.added += nth > 0
-                yield number, row | dict(zip(columns, items, strict=True))
+                yield number, self._with_cells(row, dict(zip(columns, items, strict=True)))
         if empty:
             log.warning("explode: %d rows have an empty list and give no row", empty)
+
+    def _with_cells(self, row: Row, cells: Row) -> Row:
+        """A null in a step's list is an item that was skipped or failed."""
+        if self._follows_steps and (None in cells.values() or SKIPPED_COLUMNS in row):
+            others = [column for column in row.get(SKIPPED_COLUMNS, ()) if column not in cells]
+            cells[SKIPPED_COLUMNS] = others + [column for column in cells if cells[column] is None]
+        return row | cells
 
     def _where(self, rows: Iterator[Numbered]) -> Iterator[Numbered]:
         holds = self._reader("where", self._reshaping.where)
@@ -123,14 +142,17 @@ class Reshaper:
                 self._drop("where")
 
     def _unique(self, rows: Iterator[Numbered]) -> Iterator[Numbered]:
-        read = self._reader("unique", self._reshaping.unique)
-        if self._reshaping.similar is not None:
-            yield from self._dissimilar(rows, read, self._reshaping.similar)
+        by, similar = self._reshaping.unique, self._reshaping.similar
+        if similar is not None:
+            yield from self._dissimilar(rows, self._reader("unique", by), similar)
             return
-        marked = (
-            (place if EARLIER_ERROR in row else _mark(read(number, row)), number, _encode(row))
-            for place, (number, row) in enumerate(rows)
-        )
+        read = self._reader("unique", by, if_skipped=SKIPPED)
+
+        def mark(place: int, number: int, row: Row) -> bytes | int:
+            value = SKIPPED if EARLIER_ERROR in row else read(number, row)
+            return place if value is SKIPPED else _mark(value)
+
+        marked = ((mark(place, *each), each[0], _encode(each[1])) for place, each in enumerate(rows))
         with closing(scratch_db("CREATE TABLE seen (mark, number, line)")) as db:
             count = db.executemany("INSERT INTO seen VALUES (?, ?, ?)", marked).rowcount
             db.execute("CREATE TABLE firsts AS SELECT min(rowid) AS place FROM seen GROUP BY mark ORDER BY 1")
@@ -176,7 +198,8 @@ class Reshaper:
                 values = {
                     name: read(number, row) if read else cells.get(name) for name, read in readers.items()
                 }
-                yield _mark(values), number, _encode(values), _encode(row) if self._with_members else None
+                member = _encode(without_skipped(row)) if self._with_members else None
+                yield _mark(values), number, _encode(values), member
 
         with closing(scratch_db("CREATE TABLE members (mark, number, keys, line)")) as db:
             db.executemany("INSERT INTO members VALUES (?, ?, ?, ?)", marked())
@@ -234,7 +257,7 @@ class Reshaper:
         columns = _NamedColumns("keep", self._reshaping.keep or [])
         for number, row in rows:
             kept = {column: row[column] for _, column in columns.in_row(row)}
-            yield number, kept | {EARLIER_ERROR: row[EARLIER_ERROR]} if EARLIER_ERROR in row else kept
+            yield number, kept | {note: row[note] for note in (EARLIER_ERROR, SKIPPED_COLUMNS) if note in row}
         columns.check()
 
 

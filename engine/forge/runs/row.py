@@ -12,7 +12,7 @@ from forge.core.formats import Row
 from forge.core.values import digest
 from forge.pipeline.model import Check, Export, Pipeline, Variant
 from forge.pipeline.names import ROW, Binding
-from forge.runs.reshape import EARLIER_ERROR
+from forge.runs.reshape import EARLIER_ERROR, SKIPPED_COLUMNS, without_skipped
 from forge.runs.scoring import Scorer
 from forge.steps.concurrency import side_by_side
 from forge.steps.context import Context, Session
@@ -65,6 +65,7 @@ class Graph:
         variant = pipeline.variants[index]
         self.index = index
         self.first_position = binding.phase << PHASE_SHIFT
+        self.is_handed_on = binding.is_handed_on
         self.variants = len(pipeline.variants)
         self.matrix = variant.matrix
         self.checks = pipeline.checks
@@ -95,8 +96,10 @@ class Graph:
         for name, column in self._binding.columns.items():
             if column in row:
                 names[name] = row[column]
+        if skipped := row.get(SKIPPED_COLUMNS):
+            names |= {name: SKIPPED for name, column in self._binding.columns.items() if column in skipped}
         if self._binding.uses_row:
-            names[ROW] = row
+            names[ROW] = without_skipped(row)
         if self.inspected:
             names[FORGE] = {"steps": {}}
         return names
@@ -108,6 +111,7 @@ class Graph:
     def exported(self, export: Export, row: Row, entries: dict[str, Any]) -> Row | None:
         """What `export` makes of a row's columns, steps and `_forge.steps`. None leaves the row out."""
         names = self.names_for({key: row[key] for key in row if key not in self.step_names})
+        names |= {step: SKIPPED for step in self._binding.earlier_steps if names.get(step, 0) is None}
         names |= {step: SKIPPED if row[step] is None else row[step] for step in self.step_names}
         for step in self.inspected:
             is_skipped = row[step] is None and step not in entries
@@ -239,6 +243,7 @@ class RowRun:
         """The row as it stands; it is pending if the run stopped before its steps were through."""
         item, row = self._item, self._item.row.copy()
         error = row.pop(EARLIER_ERROR, None)
+        skipped = row.pop(SKIPPED_COLUMNS, ())
         status = "failed" if error else "ok"
         entries = {}
         for node in item.graph.nodes:
@@ -275,6 +280,10 @@ class RowRun:
             "matrix": item.graph.matrix,
             "steps": entries,
         }
+        if item.graph.is_handed_on:
+            own = [node.name for node in item.graph.nodes if self._names.get(node.name) is SKIPPED]
+            if skipped := [*(each for each in skipped if each in item.row), *own]:
+                row["_forge"]["skipped"] = skipped
         return row
 
     def _fault(self) -> tuple[str, dict[str, Any]]:

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from forge.core import limits
-from forge.core.calls import FailedEarlier, Lineage, RunStopped, leaves_pending
+from forge.core.calls import PHASE_SHIFT, FailedEarlier, Lineage, RunStopped, leaves_pending
 from forge.core.errors import CallError, ErrorCode
 from forge.core.values import digest
 from forge.steps.concurrency import run_all
@@ -68,7 +68,8 @@ class Node(Struct, eq=False):
             message = f"for_each makes {count:,} calls for one row; the limit is {limits.FAN_OUT:,}"
             raise CallError(ErrorCode.STEP, f"{message}. Use input.explode.")
         # A null in a step's list is an item that was skipped or failed. No model should be asked about it.
-        null = SKIPPED if for_each.names & self.needs else None
+        is_later_phase = context.lineage.position >> PHASE_SHIFT
+        null = SKIPPED if for_each.names & self.needs or is_later_phase else None
         branches, seen = [], Counter[bytes]()
         for item in items:
             seen[mark := digest(item)] += 1
