@@ -1,13 +1,17 @@
-"""Two servers misbehave at random while forge is killed at random. Nothing is lost or bought twice.
+"""Two servers misbehave while forge is killed, or its disk fills, at random moments of three phases.
 
+Nothing is lost or bought twice.
 CHAOS_ROWS, CHAOS_KILLS and CHAOS_SEED set another size; `pytest -s` prints the figures.
 """
 
+import itertools
 import json
 import os
 import random
 import signal
 import sqlite3
+import sys
+import time
 import zlib
 from collections import Counter
 from contextlib import closing
@@ -16,8 +20,8 @@ import pytest
 
 from forge.testing import Cut, Drop, Failure, KeepAlive, Raw, Silence, Stall, StreamError
 
-ROWS = int(os.environ.get("CHAOS_ROWS", 250))
-KILLS = int(os.environ.get("CHAOS_KILLS", 4))
+ROWS = int(os.environ.get("CHAOS_ROWS", 200))
+KILLS = int(os.environ.get("CHAOS_KILLS", 6))
 SEED = int(os.environ.get("CHAOS_SEED", 1))
 FAULT_RATE = 0.06
 PATIENCE = 120 + ROWS / 20
@@ -32,6 +36,18 @@ steps:
   check: {prompt: "check {{ reply }}"}
 checks:
   echoed: sort.about.endswith(text)
+then:
+  - input: {where: sort.urgent, explode: {side: "['left', 'right']"}, sort: side}
+    steps:
+      note: {prompt: "note {{ side }} {{ check }}"}
+      vector: {embed: "{{ side }} {{ text }}", model: embedder}
+    output: notes.jsonl
+  - input: {group_by: [team]}
+    steps:
+      digest:
+        reduce: rows | map(attribute='note') | list
+        batch_size: 4
+        prompt: "digest {{ team }} {{ items | bucket(1000000007) }}"
 """
 FAULTS = [
     Drop(),
@@ -63,6 +79,7 @@ class Weather:
         self.stored_before = {}
         """For each stored reply's prompt, the first life that had it."""
         self.bought_again = []
+        self._last_id = 0
 
     def __call__(self, call):
         if self.is_calm:
@@ -75,10 +92,26 @@ class Weather:
         self.faults += 1
         return self._chance.choice(FAULTS)
 
-    def note_stored(self, store, life):
-        with closing(sqlite3.connect(f"{store.as_uri()}?mode=ro", uri=True)) as db:
-            for (text,) in db.execute("SELECT CAST(reply AS TEXT) FROM replies"):
-                self.stored_before.setdefault(json.loads(json.loads(text)["text"])["about"], life)
+    def vectors(self, call):
+        is_fault = not self.is_calm and self._chance.random() < FAULT_RATE
+        return self._chance.choice([Failure(429, retry_after=0), Failure(503)]) if is_fault else None
+
+    def note_stored(self, folder, life):
+        query = "SELECT id, CAST(reply AS TEXT) FROM replies WHERE model = 'fake' AND id > ? ORDER BY id"
+        for self._last_id, text in read_store(folder, query, self._last_id):  # noqa: B020
+            self.stored_before.setdefault(json.loads(json.loads(text)["text"])["about"], life)
+
+
+def read_store(folder, query, *values):
+    with closing(sqlite3.connect(f"{(folder / 'store.sqlite').as_uri()}?mode=ro", uri=True)) as db:
+        return db.execute(query, values).fetchall()
+
+
+def fill_the_disk(process):
+    """From now on, each of its writes to a file fails."""
+    import resource
+
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (0, 0))
 
 
 def without_endpoints(path):
@@ -89,48 +122,81 @@ def without_endpoints(path):
         yield row
 
 
+def assert_same_rows(*paths):
+    for row, expected in zip(*map(without_endpoints, paths), strict=True):
+        assert row == expected
+
+
 @pytest.mark.skipif(os.name != "posix", reason="it sends signals")
 def test_the_output_equals_a_clean_runs(fake_server, write, spawn_forge, wait_until, tmp_path):
     chance = random.Random(SEED)
     weather = Weather(random.Random(SEED))
-    servers = [fake_server(weather), fake_server(weather, kind="llama-server", slots=16)]
+    servers = [
+        fake_server(weather, models=["fake", "embedder"], vectors=weather.vectors, dimensions=4),
+        fake_server(weather, kind="llama-server", slots=16),
+    ]
     keys = {"model": "fake", "max_concurrent": 16, "headers": {"x-life": "${LIFE}"}}
     keys["timeout"] = {"first_token": 1, "idle": 1}
-    endpoints = {f"s{n}": keys | {"url": server.url} for n, server in enumerate(servers)}
+    endpoints = {
+        f"s{n}": keys | {"url": server.url, "models": list(server.models)} for n, server in enumerate(servers)
+    }
     write("pipeline.yaml", f"endpoints: {json.dumps(endpoints)}{STEPS}")
-    write("rows.jsonl", [{"text": f"ticket {n} é中"} for n in range(ROWS)])
-    log = (tmp_path / "log").open("w")
+    write("rows.jsonl", [{"text": f"ticket {n} é中", "team": n // 50} for n in range(ROWS)])
 
     def start(name, life):
         for server in servers:
             server.calls.clear()
+            server.requests.clear()
         env = os.environ | {"FORGE_STORE": name, "LIFE": str(life)}
-        return spawn_forge("run", "pipeline.yaml", "-o", f"{name}.jsonl", env=env, stderr=log)
+        return spawn_forge("run", "pipeline.yaml", "-o", f"{name}.jsonl", env=env)
 
-    assert start("clean", 0).wait(PATIENCE) == 0
-    expected = list(without_endpoints(tmp_path / "clean.jsonl"))
-    needed = sum(len(row["_forge"]["steps"]) for row in expected)
+    def end(process):
+        log = process.communicate(timeout=PATIENCE)[1]
+        assert "Traceback" not in log, log
+        return process.returncode, log[-2000:]
+
+    code, log = end(start("clean", 0))
+    assert code == 0, log
+    (tmp_path / "notes.jsonl").rename(tmp_path / "clean-notes.jsonl")
+    [(needed,)] = read_store(tmp_path / "clean", "SELECT count(*) FROM replies WHERE model = 'fake'")
     weather.is_calm = False
 
-    exits = Counter()
-    for life, moment in enumerate(sorted(chance.sample(range(1, needed * 3 // 4), KILLS))):
-        process, moment = start("chaos", life), max(moment, weather.calls + 1)
-        wait_until(lambda: weather.calls >= moment or process.poll() is not None, PATIENCE)  # noqa: B023
-        process.send_signal(chance.choice([signal.SIGKILL] * 4 + [signal.SIGTERM, signal.SIGINT]))
-        exits[process.wait(PATIENCE)] += 1
-        weather.note_stored(tmp_path / "chaos/store.sqlite", life + 1)
-    assert exits.keys() <= {-signal.SIGKILL, 130, 143}
-    assert not (tmp_path / "chaos.jsonl").exists()
-    # A row can meet a fault on every try. It fails, and the next run asks again.
+    exits, seconds = Counter(), 0
+    disk = [None] * (sys.platform == "linux")
+    endings = itertools.cycle([signal.SIGKILL, *disk, signal.SIGKILL, signal.SIGTERM, "early", signal.SIGINT])
+    for life, ending in zip(range(KILLS), endings, strict=False):
+        # By the replies stored, so that the moments reach every phase however many calls are lost.
+        goal = (life + chance.random()) / KILLS * (needed - 60) - len(weather.stored_before)
+        moment, began = weather.calls + max(1, goal), time.monotonic()
+        process = start("chaos", life)
+        if ending == "early":  # While it goes through stored rows, or reshapes them.
+            time.sleep(seconds * chance.uniform(0.3, 0.8))
+        else:
+            wait_until(lambda: weather.calls >= moment or process.poll() is not None, PATIENCE)  # noqa: B023
+            seconds = time.monotonic() - began
+        if ending is not None:
+            process.send_signal(signal.SIGKILL if ending == "early" else ending)
+        elif process.poll() is None:
+            fill_the_disk(process)
+        code, log = end(process)
+        exits[code] += 1
+        # A row can meet a fault on every try. It fails, and the next run asks again.
+        assert code in ((3, 70) if ending is None else (0, 3, -signal.SIGKILL, 130, 143)), log
+        weather.note_stored(tmp_path / "chaos", life + 1)
+    if (tmp_path / "chaos.jsonl").exists():  # A run got to its end before its signal.
+        assert_same_rows(tmp_path / "chaos.jsonl", tmp_path / "clean.jsonl")
     for life in range(KILLS, KILLS + 5):
-        if (code := start("chaos", life).wait(PATIENCE)) == 0:
+        code, log = end(start("chaos", life))
+        if code == 0:
             break
-        assert code == 3
-        weather.note_stored(tmp_path / "chaos/store.sqlite", life + 1)
-    log.close()
+        assert code == 3, log
+        weather.note_stored(tmp_path / "chaos", life + 1)
 
     lost = weather.calls - weather.faults - needed
     print(f"{needed} replies needed; {weather.faults} faults; {lost} lost in flight; exits {dict(exits)}")
     assert (code, weather.bought_again) == (0, [])
     assert weather.faults and weather.stored_before
-    assert list(without_endpoints(tmp_path / "chaos.jsonl")) == expected
+    ever_stored = "SELECT count(*), max(id) FROM replies"  # Vectors too.
+    assert read_store(tmp_path / "chaos", ever_stored) == read_store(tmp_path / "clean", ever_stored)
+    assert_same_rows(tmp_path / "chaos.jsonl", tmp_path / "clean.jsonl")
+    assert_same_rows(tmp_path / "notes.jsonl", tmp_path / "clean-notes.jsonl")
