@@ -19,7 +19,8 @@ from forge.pipeline.reshaping import RESHAPING_KEYS, compile_reshaping
 from forge.pipeline.scope import Scope
 from forge.pipeline.scores import check_floor, compile_scores
 from forge.pipeline.steps import StepCompiler
-from forge.templating.compiler import Compiler, NestedTemplates
+from forge.templating.compiler import Compiler
+from forge.templating.nested import NestedTemplates
 
 _GIVEN = "_given_vars"
 """The names that --var set. They are kept in the document, as a Ray worker's copy has them under `vars`."""

@@ -12,7 +12,8 @@ from forge.core.yaml12 import KeyPath
 from forge.pipeline.config import Config
 from forge.pipeline.document import read_text
 from forge.pipeline.tables import Table, View, named_in
-from forge.templating.compiler import Compiled, Compiler, Expression, Template, is_template, sole_expression
+from forge.templating.compiler import Compiled, Compiler, Expression, Template, sole_expression
+from forge.templating.nested import is_template
 
 
 class Use(Struct, frozen=True):

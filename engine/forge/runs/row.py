@@ -18,7 +18,8 @@ from forge.steps.concurrency import side_by_side
 from forge.steps.context import Context, Session
 from forge.steps.node import Node
 from forge.steps.record import StepReplies, facts_of
-from forge.templating.compiler import FORGE, Expression
+from forge.templating.compiler import Expression
+from forge.templating.syntax import FORGE
 from forge.templating.values import SKIPPED, NeedsSkippedStep
 
 

@@ -145,7 +145,7 @@ def _filtered(node: nodes.Expr, name: str, *args: nodes.Expr) -> nodes.Filter:
 
 
 class Strictness(NodeTransformer):
-    """Sends comparisons, truth tests, loops and method calls through `values` and `bounds`."""
+    """Sends comparisons, truth tests, loops and method calls through `values` and the limits above."""
 
     def __init__(self, *, is_condition: bool) -> None:
         self._is_condition = is_condition
