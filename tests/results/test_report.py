@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 from viewer_client import words as words_in
 
-from forge.core.summary import CheckResult
+from forge.core.figures import CheckResult
 from forge.results.report.plots import axis_over, plot
 from forge.results.report.wording import check_rate, marked, percent
 from forge.testing import Failure, Stall

@@ -7,7 +7,7 @@ from statistics import median
 import pytest
 from pytest import approx
 
-from forge.core.summary import Rate
+from forge.core.figures import Rate
 from forge.results import statistics
 from forge.results.changes import Changes
 from forge.results.paired import Pair

@@ -15,8 +15,9 @@ from forge.commands.streams import Streams, spool_streams
 from forge.core.loop import on_signals, rare_collections, run_loop
 
 if TYPE_CHECKING:
+    from forge.core.figures import Flip, MaxDrop
     from forge.core.formats import Row
-    from forge.core.summary import Flip, MaxDrop, Summary
+    from forge.core.summary import Summary
     from forge.pipeline.config import Config
     from forge.runs.execution import Execution
     from forge.runs.scheduler import Scheduler

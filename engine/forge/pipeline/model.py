@@ -6,8 +6,8 @@ from typing import Any
 from msgspec import Struct
 
 from forge.core.aggregates import Aggregate
+from forge.core.figures import MaxDrop
 from forge.core.settings import Ceilings
-from forge.core.summary import MaxDrop
 from forge.pipeline.config import Config
 from forge.pipeline.reshaping import Reshaping
 from forge.pipeline.scope import Use

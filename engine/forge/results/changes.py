@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from forge.core.summary import ALPHA, Comparison, MaxDrop, Rate, ScoreChange
+from forge.core.figures import ALPHA, Comparison, MaxDrop, Rate, ScoreChange
 from forge.results.paired import MISSING, Measure, Pair, PairedRows, Record
 from forge.results.scores import noting_faults
 from forge.results.statistics import holm

@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from forge.core.summary import Combination, Comparison, Flip, ScoreChange, ShardNote, Summary
+from forge.core.figures import Comparison, Flip, ScoreChange
+from forge.core.summary import Combination, ShardNote, Summary
 from forge.core.text import counted, one_line
 from forge.results.text import (
     change_of,

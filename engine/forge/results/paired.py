@@ -13,7 +13,7 @@ from msgspec import Struct, json
 
 from forge.core.aggregates import Aggregate
 from forge.core.errors import SetupError
-from forge.core.summary import ALPHA, Interval
+from forge.core.figures import ALPHA, Interval
 from forge.results import statistics
 from forge.results.statistics import Blocks
 from forge.store.scratch import scratch_db

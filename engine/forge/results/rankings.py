@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from forge.core.summary import Combination, Contrast, Summary
+from forge.core.figures import Contrast
+from forge.core.summary import Combination, Summary
 from forge.core.text import one_line
 from forge.results.text import amount, cost_of, figure, label, p_of, signed
 

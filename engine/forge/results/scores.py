@@ -8,7 +8,8 @@ from typing import Any
 
 from forge.core.aggregates import Aggregate
 from forge.core.errors import ForgeError
-from forge.core.summary import Combination, Contrast, LabelResult, Rate, ScoreChange, ScoreResult, Slice
+from forge.core.figures import Contrast, LabelResult, Rate, ScoreChange, ScoreResult, Slice
+from forge.core.summary import Combination
 from forge.core.text import one_line
 from forge.pipeline.model import Pipeline, Score
 from forge.plugins import Plugins

@@ -16,7 +16,7 @@ from statistics import NormalDist, pstdev
 from typing import Any
 
 from forge.core.aggregates import Aggregate, Totals
-from forge.core.summary import ALPHA, Interval
+from forge.core.figures import ALPHA, Interval
 
 _NORMAL = NormalDist()
 _Z = _NORMAL.inv_cdf(1 - ALPHA / 2)

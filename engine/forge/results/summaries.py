@@ -14,17 +14,8 @@ from msgspec import json
 from msgspec.structs import asdict
 
 from forge.core.errors import SetupError
-from forge.core.summary import (
-    CheckResult,
-    Combination,
-    Comparison,
-    Contrast,
-    ModelUse,
-    Rate,
-    ScoreChange,
-    ScoreResult,
-    Summary,
-)
+from forge.core.figures import CheckResult, Comparison, Contrast, Rate, ScoreChange, ScoreResult
+from forge.core.summary import Combination, ModelUse, Summary
 from forge.core.text import counted, one_line
 from forge.results.atomic_write import place_bytes
 from forge.results.gates import Gate, check_gates, completion_gate, failures_gate, gates_of

@@ -5,8 +5,9 @@ __lazy_modules__ = ["forge.results.scores"]
 from collections.abc import Mapping
 from typing import Any
 
+from forge.core.figures import CheckResult
 from forge.core.formats import Row
-from forge.core.summary import Cause, CheckResult, Combination, Summary, ToolErrors
+from forge.core.summary import Cause, Combination, Summary, ToolErrors
 from forge.pipeline.model import Pipeline
 from forge.results.scores import add_scores, paired_rows
 from forge.results.text import combination_finder

@@ -6,19 +6,8 @@ from typing import Any
 
 from msgspec import json
 
-from forge.core.summary import (
-    ALPHA,
-    Cause,
-    CheckResult,
-    Combination,
-    Comparison,
-    Flip,
-    Overlap,
-    Rate,
-    ScoreChange,
-    ScoreResult,
-    Summary,
-)
+from forge.core.figures import ALPHA, CheckResult, Comparison, Flip, Overlap, Rate, ScoreChange, ScoreResult
+from forge.core.summary import Cause, Combination, Summary
 from forge.core.text import counted, one_line
 from forge.templating.values import as_text
 

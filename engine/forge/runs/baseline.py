@@ -15,8 +15,9 @@ from msgspec import Struct, json
 from forge.core import limits
 from forge.core.compression import format_of
 from forge.core.errors import Problem, SetupError, UsageError, suggest
+from forge.core.figures import Comparison, Flip, MaxDrop, Overlap, ScoreChange
 from forge.core.formats import Row, Source
-from forge.core.summary import Comparison, Flip, MaxDrop, Overlap, ScoreChange, Summary
+from forge.core.summary import Summary
 from forge.core.text import counted, one_line
 from forge.pipeline.config import check_exists, reader_for
 from forge.plugins import Plugins

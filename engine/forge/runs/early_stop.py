@@ -11,8 +11,9 @@ from itertools import repeat
 from msgspec import json
 
 from forge.core.errors import Problem, UsageError
+from forge.core.figures import ScoreChange, ScoreResult
 from forge.core.formats import Row
-from forge.core.summary import ScoreChange, ScoreResult, Summary
+from forge.core.summary import Summary
 from forge.results.tally import Tally
 from forge.results.text import every_row_note
 from forge.runs.baseline import Baseline

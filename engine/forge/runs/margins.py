@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from forge.core.summary import CheckResult, Combination, Comparison, Rate, ScoreChange, ScoreResult
+from forge.core.figures import CheckResult, Comparison, Rate, ScoreChange, ScoreResult
+from forge.core.summary import Combination
 from forge.pipeline.model import Check, Score
 from forge.results.changes import fits
 from forge.results.paired import MISSING, Measure, Record

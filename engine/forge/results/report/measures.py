@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from msgspec import Struct
 from msgspec.structs import replace
 
-from forge.core.summary import CheckResult, Combination, Interval, ScoreResult, Summary
+from forge.core.figures import CheckResult, Interval, ScoreResult
+from forge.core.summary import Combination, Summary
 from forge.results.rankings import rankings
 from forge.results.report.index import RunIndex
 from forge.results.report.plots import Axis, axis_over

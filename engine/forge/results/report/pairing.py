@@ -7,7 +7,8 @@ from typing import Any
 
 from msgspec import json
 
-from forge.core.summary import Comparison, Overlap, Summary
+from forge.core.figures import Comparison, Overlap
+from forge.core.summary import Summary
 from forge.results.changes import SERVER_FAULTS, Changes
 from forge.results.report.index import Listing, RunIndex
 from forge.results.report.kept import KeptRun, Lines

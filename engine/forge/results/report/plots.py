@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from msgspec import Struct
 
-from forge.core.summary import ScoreResult
+from forge.core.figures import ScoreResult
 
 _MOST_SERIES = 12
 _BINS_PER_TICK = 10

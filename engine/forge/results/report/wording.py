@@ -8,7 +8,8 @@ from typing import Any
 from markupsafe import Markup
 from msgspec.structs import replace
 
-from forge.core.summary import CheckResult, Summary
+from forge.core.figures import CheckResult
+from forge.core.summary import Summary
 from forge.core.text import printable
 from forge.results.text import combination_finder
 from forge.templating.values import as_text
