@@ -64,12 +64,12 @@ class Commands(click.Group):
 
 def _withdraw_verdicts(args: list[str]) -> None:
     """The command line could not be parsed, so only files that hold an earlier run's verdict are touched."""
-    from forge.results.summaries import mark_red
+    from forge.results.ci_files import mark_failed
 
     words = [word for arg in args for word in (arg.split("=", 1) if arg.startswith("--") else [arg])]
     for option, value in pairwise(words):
         if option.startswith("--") and os.path.isfile(value):
-            mark_red(Path("forge"), {option.removeprefix("--"): Path(value)})
+            mark_failed(Path("forge"), {option.removeprefix("--"): Path(value)})
 
 
 def _use_utf8() -> None:

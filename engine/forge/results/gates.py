@@ -11,6 +11,7 @@ from forge.core.summary import Combination, ShardNote, Summary
 from forge.core.text import counted, one_line
 from forge.results.text import (
     change_of,
+    flip_lines,
     rate_of,
     score_change_of,
     score_of,
@@ -134,3 +135,7 @@ def verdict_of(summary: Summary) -> Verdict:
     return Verdict(
         "bad", "Failed", f"{len(short):,} of {counted(len(gates), 'gate')} fell short: {names}.{note}"
     )
+
+
+def gate_details(gate: Gate, most_flips: int) -> list[str]:
+    return [*gate.notes, *flip_lines(gate.flips, gate.flipped, most_flips)]

@@ -10,7 +10,10 @@ from msgspec.structs import asdict
 from forge.core.summary import RowFlow, Summary
 from forge.core.text import counted
 from forge.results.gates import Gate, gates_of
-from forge.results.text import in_combination, statuses
+from forge.results.text import (
+    in_combination,
+    statuses,
+)
 
 
 class PhaseView(Struct):
@@ -63,3 +66,8 @@ def phase_views(summary: Summary) -> Iterator[PhaseView]:
         for number, (phase, own) in enumerate(zip_longest(summary.phases, summary.phases_run), 1):
             name = f"phase {number}" if len(summary.phases) > 1 else "input"
             yield PhaseView(name, phase.flow, own, phase.summary is not None)
+
+
+def named_phases(summary: Summary) -> Iterator[tuple[str, Summary]]:
+    for number, phase in enumerate(summary.phases_run, 1):
+        yield f" in phase {number}" * (len(summary.phases) > 1), phase

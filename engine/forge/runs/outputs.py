@@ -27,7 +27,7 @@ from forge.results.atomic_write import (
     place_result,
     refuse_target,
 )
-from forge.results.summaries import json_of, junit_of, red_until_written
+from forge.results.ci_files import failed_until_written, json_of, junit_of
 from forge.results.tally import Tally
 from forge.results.text import combination_finder
 from forge.runs.baseline import Baseline, finished_rows
@@ -61,7 +61,7 @@ class Destinations(Struct, frozen=True):
 @contextmanager
 def open_job_for(given: Destinations, options: JobOptions) -> Iterator[tuple[Job, Destinations]]:
     """The job, and where its results go. Neither a sample nor a shard may replace the whole output."""
-    with red_until_written(options.pipeline, asdict(given)), open_job(options) as job:
+    with failed_until_written(options.pipeline, asdict(given)), open_job(options) as job:
         own_files, whole = given.own_files and not options.may_leave_rows_out, job.phases[-1].pipeline.output
         if given.baseline and job.later:
             hint = "Compare two outputs with `forge diff`."
