@@ -18,7 +18,8 @@ from forge.core.text import counted
 from forge.core.vectors import unpacked
 from forge.results.text import label
 from forge.runs.job import Job
-from forge.runs.plan.replay import Replay, Unknown, unknown
+from forge.runs.plan.replay import Replay
+from forge.runs.plan.targets import Unknown, unknown
 from forge.runs.plan.text import message_lines, request_lines, table
 from forge.runs.row import RowRun, WorkItem
 from forge.steps.context import Context

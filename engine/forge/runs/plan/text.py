@@ -8,7 +8,8 @@ from forge.call.routing import Pools
 from forge.core.chat import Message, Request, Usage
 from forge.core.settings import Settings
 from forge.core.text import counted, loggable, printable
-from forge.runs.plan.planner import LIST_LENGTH, Planner, StepPlan
+from forge.runs.plan.guesses import LIST_LENGTH
+from forge.runs.plan.planner import Planner, StepPlan
 
 _NOT_SETTINGS = ("messages", "optional", "shared_prefix")
 
