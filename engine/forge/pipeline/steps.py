@@ -22,8 +22,7 @@ from forge.steps.asker import ModelAsker
 from forge.steps.context import Context
 from forge.steps.node import Node
 from forge.steps.outside import AppEndpoint, StoredResults
-from forge.steps.prompt import PromptStep, ValueStep
-from forge.steps.read import ReadStep
+from forge.steps.prompt import PromptStep, ReadStep, ValueStep
 from forge.steps.reduce import ITEMS, ReduceStep
 from forge.steps.vectors import EmbedStep, ModelEmbedder, ModelReranker
 from forge.templating.compiler import Template

@@ -1,4 +1,4 @@
-"""The engine's own kinds of step: a prompt, and a value."""
+"""The engine's own kinds of step: a prompt, a value, and the text of a file."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +12,7 @@ from forge.core.chat import Image, Message, Role
 from forge.core.errors import CallError, ErrorCode
 from forge.core.steps import Names
 from forge.steps.asker import ModelAsker
-from forge.steps.context import Context
+from forge.steps.context import Context, TextOf
 from forge.templating.compiler import Expression, Template
 from forge.templating.values import as_text, shown
 
@@ -125,3 +125,14 @@ def media_type_of(data: bytes) -> str | None:
     if data.startswith((b"GIF87a", b"GIF89a")):
         return "image/gif"
     return "image/webp" if data.startswith(b"RIFF") and data[8:12] == b"WEBP" else None
+
+
+class ReadStep(Struct):
+    path: Callable[[Names], Any]
+    text_of: TextOf
+
+    async def __call__(self, context: Context) -> str:
+        name = self.path(context.names)
+        if not isinstance(name, str) or not name.strip():
+            raise CallError(ErrorCode.TEMPLATE, f"read needs a path, not {shown(name)}")
+        return await context.session.control.read_text(name, self.text_of)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from forge_plugins.filters import common, grading, vectors
+from forge_plugins.filters import common, grading
 
 FILTERS: dict[str, Callable[..., Any]] = {
     "number": common.number,
@@ -12,7 +12,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "majority": common.majority,
     "zip": common.zipped,
     "chunks": common.chunks,
-    "similarity": vectors.similarity,
+    "similarity": common.similarity,
     "fromjson": grading.fromjson,
     "satisfies": grading.satisfies,
     "pass_at": grading.pass_at,

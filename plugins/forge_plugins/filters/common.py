@@ -1,4 +1,4 @@
-"""Filters over text and lists, and the checks on what any filter is given."""
+"""Filters over text, lists and vectors, and the checks on what any filter is given."""
 
 import math
 import re
@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections import Counter, deque
 from collections.abc import Callable, Hashable
 from itertools import islice
+from math import hypot, isfinite, sumprod
 from typing import Any
 
 from msgspec import json
@@ -185,3 +186,19 @@ def _character_start(data: bytes, place: int) -> int:
     while place < len(data) and data[place] & 0xC0 == 0x80:
         place -= 1
     return place
+
+
+def similarity(vector: Any, other: Any) -> float:
+    """The cosine of two vectors."""
+    one, two = _unit_vector(vector), _unit_vector(other)
+    if len(one) != len(two):
+        raise ValueError(f"vectors of {len(one):,} and {len(two):,} numbers are not from one model")
+    return round(sumprod(one, two), 12)  # So that a vector's cosine with itself is 1.
+
+
+def _unit_vector(value: Any) -> list[float]:
+    if not (isinstance(value, list) and value and set(map(type, value)) <= {int, float}):
+        raise TypeError(f"similarity needs two vectors, as an embed step gives, not {shown(value)}")
+    if not (length := hypot(*value)) or not isfinite(length):
+        raise ValueError(f"the vector {shown(value)} has no direction")
+    return [number / length for number in value]

@@ -29,8 +29,7 @@ from forge.runs.ray.setup import WorkerSetup
 from forge.runs.ray.worker import Item, Worker, fault_of_node
 from forge.runs.scheduler import RowQueue
 from forge.runs.sessions import rows_under_way
-from forge.steps.prompt import PromptStep
-from forge.steps.read import ReadStep
+from forge.steps.prompt import PromptStep, ReadStep
 
 log = logging.getLogger("forge")
 
