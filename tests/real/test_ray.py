@@ -326,6 +326,30 @@ def test_workers_call_with_their_own_key_and_the_run_is_a_plain_one(
     assert not [each for each in rays_files if KEY.encode() in each.read_bytes()]
 
 
+def test_workers_embed_and_call_an_app_and_phases_share_the_budget(start, pipeline, fake_server):
+    server = fake_server(api_key=NODE_KEY)
+    pipeline(f"""
+        endpoints:
+          main: {{url: "{server.url}", model: fake, api_key_env: NODE_KEY, rpm: 1000}}
+          app: {{url: "{server.url}", api: http, api_key_env: NODE_KEY, max_concurrent: 1}}
+        budget: {{calls: 4}}
+        input: {numbered(4)}
+        steps:
+          vector: {{embed: the same text, model: fake}}
+        then:
+          - steps:
+              said:
+                uses: http
+                with:
+                  endpoint: app
+                  path: /v1/chat/completions
+                  json: {{model: fake, messages: [{{role: user, content: "say {{{{ n }}}}"}}]}}
+    """)
+    rows = rows_in(finished(start("--worker-calls"), 4)[0])
+    assert Counter(row["_forge"]["status"] for row in rows) == {"ok": 3, "pending": 1}
+    assert (len({str(row["vector"]) for row in rows}), len(server.calls)) == (1, 4)
+
+
 def test_a_key_that_the_nodes_lack_is_named_before_any_call(start, pipeline, fake_server):
     server = fake_server(api_key=KEY)
     pipeline("steps: {a: {prompt: Hi}}", server, api_key_env="THE_KEY")
