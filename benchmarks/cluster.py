@@ -73,11 +73,11 @@ def compare_workers(nodes, folder, options):
 
 
 def cpu_of_nodes(nodes):
-    """Workers that have ended count as their parents' children."""
-    seconds = 0
+    """By process. A worker's time is lost when it ends, so this is read while the job runs."""
+    seconds = {}
     for process in psutil.Process(nodes.pid).children(recursive=True):
         with suppress(psutil.Error):
-            seconds += sum(process.cpu_times()[:4])
+            seconds[process] = sum(process.cpu_times()[:2])
     return seconds
 
 
@@ -85,15 +85,17 @@ def cpu_of_job(nodes, bench, url, rows, flags):
     """The CPU seconds of the command's own process and of the cluster, and a digest of the output."""
     with empty_folder() as folder, bench.making_calls(rows, f"forge {' '.join(flags)}"):
         job = Job(url, bench.source(rows), False, folder)
-        command, before = [*Forge().prepare(job), *flags], cpu_of_nodes(nodes)
-        with (folder / "log").open("w+") as log:
+        command, before, after = [*Forge().prepare(job), *flags], cpu_of_nodes(nodes), {}
+        with (folder / "log").open("w") as log:
             driver = subprocess.Popen(command, cwd=folder, env=os.environ | nodes.env, stderr=log)
-            _, status, usage = os.wait4(driver.pid, 0)
-            driver.returncode = status
-        if status:
+            while not (ended := os.wait4(driver.pid, os.WNOHANG))[0]:
+                after |= cpu_of_nodes(nodes)
+                time.sleep(0.2)
+        _, driver.returncode, usage = ended
+        if driver.returncode:
             sys.exit((folder / "log").read_text())
-        time.sleep(1 if flags else 0)  # For the workers to end.
-        return usage.ru_utime + usage.ru_stime, cpu_of_nodes(nodes) - before, hash(job.target.read_bytes())
+        on_nodes = sum(seconds - before.get(process, 0) for process, seconds in after.items())
+        return usage.ru_utime + usage.ru_stime, on_nodes, hash(job.target.read_bytes())
 
 
 def compare_cpu(nodes, folder, options):
