@@ -117,3 +117,17 @@ def test_the_index_finds_what_an_exact_search_does(reshape, monkeypatch):
     rows = [{"id": place, "v": vector} for place, vector in enumerate(vectors.tolist())]
     kept = cells(reshape("unique: {by: v, similar: 0.9}, keep: [id]", rows))
     assert [row["id"] for row in kept] == list(range(400))
+
+
+def test_a_var_is_not_taken_for_a_column_with_a_like_name(run, write):
+    write("rows.jsonl", [{"Language": "en", "Row": 1}, {"Language": "fr", "Row": 2}])
+    keys = "where: Language == language and row.Row > 0"
+    for text in (f"input: {{path: rows.jsonl, {keys}}}", f"input: rows.jsonl\nthen: [{{input: {{{keys}}}}}]"):
+        assert cells(run(f"vars: {{language: fr}}\n{text}")) == [{"Language": "fr", "Row": 2}]
+
+
+def test_a_name_that_is_both_a_var_and_a_column_is_refused(run, write):
+    write("rows.jsonl", ROWS)
+    result = run("vars: {id: 3}\ninput: {path: rows.jsonl, where: row.id == id}")
+    assert result.exit_code == 2
+    assert "'id' is both a column and in vars, files or matrix" in result.stderr

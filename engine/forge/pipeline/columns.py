@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from forge.core.errors import suggest
 from forge.pipeline.model import Pipeline
-from forge.pipeline.names import ROW, Binder, Binding, columns_for, unknown_fields
+from forge.pipeline.names import ROW, Binder, Binding, columns_for, two_meanings, unknown_fields
 from forge.pipeline.reshaping import COUNT, ROWS
 from forge.pipeline.scope import Use
 from forge.pipeline.similarities import ONE_MODEL, Sources, described, models_in, vector_sources
@@ -112,8 +112,7 @@ def _check_names(phase: Pipeline, uses: list[Use], columns: Columns) -> None:
     for use in uses:
         for name in sorted(use.compiled.variables):
             if name in others and name in columns:
-                meaning = "the whole row" if name == ROW else "in vars, files or matrix"
-                document.report(use.path, f"'{name}' is both a column and {meaning}", "Rename one of them.")
+                document.report(use.path, two_meanings(name), "Rename one of them.")
             elif name not in (*others, *phase.functions) and len(columns_for(name, columns)) != 1:
                 hint = suggest(name, [*columns, *others])
                 if name in phase.step_names:

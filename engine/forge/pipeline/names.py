@@ -47,6 +47,11 @@ def columns_for(name: str, columns: Collection[str]) -> list[str]:
     return [name] if name in columns else [column for column in columns if _folded(column) == _folded(name)]
 
 
+def two_meanings(name: str) -> str:
+    """The fault of a column that has the name of a constant, or is called `row`."""
+    return f"'{name}' is both a column and {'the whole row' if name == ROW else 'in vars, files or matrix'}"
+
+
 def unknown_fields(use: Use, step: str, schema: AnswerSchema | None) -> Iterator[tuple[str, str, str]]:
     """Each field that `use` reads and the step's schema lacks, with a message and a hint."""
     for name, *fields in use.compiled.fields:

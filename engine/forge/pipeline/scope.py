@@ -108,8 +108,10 @@ class Scope:
         keys["path"] = self.constant(keys.get("path"), path)
         if not isinstance(keys["path"], str) or keys["path"] in ("", "-"):
             raise UsageError("it needs the path of a file, or a glob")
-        constants = self._compiler.sandbox.functions | named_in(value, self.constants)
-        wanted = View(self._compiler.expression(value), prepare, constants, self.config.document, path)
+        functions, constants = self._compiler.sandbox.functions, named_in(value, self.constants)
+        wanted = View(
+            self._compiler.expression(value), prepare, functions, constants, self.config.document, path
+        )
         table = Table(keys, self.constants)
         view = self.config.tables.setdefault(table.key, table).view(wanted)
         return lambda: view.prepared

@@ -24,6 +24,7 @@ class View(Struct):
 
     value: Expression
     prepare: Prepare[Any]
+    functions: Mapping[str, Any]
     constants: Mapping[str, Any]
     document: Document
     path: KeyPath
@@ -77,13 +78,16 @@ class Table:
 
     def _meanings(self, view: View) -> dict[str, str]:
         """The column that each name means."""
-        from forge.pipeline.names import ROW, columns_for  # It imports the step compiler.
+        from forge.pipeline.names import ROW, columns_for, two_meanings  # It imports the step compiler.
 
         meant = {}
         for name in sorted(view.value.names):
-            if len(found := columns_for(name, self.columns)) == 1:
+            if name == ROW or name in view.constants:
+                if name in self.columns:
+                    raise UsageError(Problem(two_meanings(name), hint="Rename one of them."))
+            elif len(found := columns_for(name, self.columns)) == 1:
                 meant[name] = found[0]
-            elif name != ROW and name not in view.constants:
+            elif name not in view.functions:
                 hint = suggest(name, self.columns, "columns")
                 raise UsageError(Problem(f"it has no column '{name}'", hint=hint))
         return meant
@@ -94,7 +98,7 @@ class Table:
                 raise UsageError(f"row {number}: {row['_forge']['message']}")
             cells = {name: row[column] for name, column in columns.items() if column in row}
             try:
-                yield row, view.value({**view.constants, "row": row, **cells})
+                yield row, view.value({**view.functions, **view.constants, "row": row, **cells})
             except CallError as error:
                 raise UsageError(f"row {number}: {error.message}") from None
 

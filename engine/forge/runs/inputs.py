@@ -79,7 +79,7 @@ class InputCopy:
 
 def check_input(spec: InputSpec, pipeline: Pipeline, scratch: Path, limit: int | None) -> CheckedInput:
     reshaping, flow = spec.reshaping, RowFlow()
-    reshaper = Reshaper(reshaping, pipeline.functions | pipeline.constants, flow, pipeline.names)
+    reshaper = Reshaper(reshaping, pipeline.functions, pipeline.constants, flow, pipeline.names)
     try:
         with closing(InputCopy(scratch / "input.jsonl")) as copy:
             rows = enumerate(map(_without_bookkeeping, read_rows(spec, pipeline, scratch)), 1)

@@ -41,8 +41,10 @@ class Handover(Struct):
         try:
             with closing(InputCopy(self.next.checked_input.rows.path)) as copy, self._apart() as rows_of:
                 for index, variant in enumerate(pipeline.variants):
-                    constants = pipeline.functions | pipeline.constants | variant.matrix
-                    reshaper = Reshaper(reshaping, constants, flow, wanted, self.skipped, follows_steps=True)
+                    functions, constants = pipeline.functions, pipeline.constants | variant.matrix
+                    reshaper = Reshaper(
+                        reshaping, functions, constants, flow, wanted, self.skipped, follows_steps=True
+                    )
                     rows = self._watched(reshaper.reshaped(self._watched(rows_of(index))))
                     if is_inherited:
                         rows = self._from_sources(rows, index)

@@ -15,7 +15,7 @@ from forge.core import limits
 from forge.core.errors import CallError, Problem, UsageError, suggest
 from forge.core.formats import Row
 from forge.core.summary import RowFlow
-from forge.pipeline.names import ROW, columns_for
+from forge.pipeline.names import ROW, columns_for, two_meanings
 from forge.pipeline.reshaping import COUNT, ROWS, Reshaping
 from forge.runs.scoring import reader_of
 from forge.store.scratch import scratch_db
@@ -51,6 +51,7 @@ class Reshaper:
     def __init__(
         self,
         reshaping: Reshaping,
+        functions: Mapping[str, Any],
         constants: Mapping[str, Any],
         flow: RowFlow,
         wanted: Collection[str],
@@ -60,6 +61,7 @@ class Reshaper:
     ) -> None:
         """Counts into `flow`. Groups have `rows` only if they are `wanted`. `skipped` keys drop nothing."""
         self._reshaping = reshaping
+        self._functions = functions
         self._constants = constants
         self._flow = flow
         self._with_members = ROWS in wanted or ROW in wanted
@@ -83,12 +85,17 @@ class Reshaper:
             self._flow.dropped[key] = self._flow.dropped.get(key, 0) + count
 
     def _reader(self, key: str, expression: Any, if_skipped: Any = None) -> Callable[[int, Row], Any]:
-        wanted = expression.names
-        constants = {name: value for name, value in self._constants.items() if name in wanted}
+        known = {**self._functions, **self._constants}
+        constants = {name: value for name, value in known.items() if name in expression.names}
+        taken = sorted(expression.names & {ROW, *self._constants})
+        wanted = expression.names.difference(taken)
         read = expression if key == "where" else reader_of(expression)
 
         def value_of(number: int, row: Row) -> Any:
             names, skipped = {ROW: without_skipped(row), **constants}, row.get(SKIPPED_COLUMNS, ())
+            for name in taken:
+                if name in row:
+                    raise UsageError(Problem(f"{key}: {two_meanings(name)}", hint="Rename one of them."))
             for name in wanted:
                 if (column := _column_in(row, name)) is not None:
                     names[name] = SKIPPED if column in skipped else row[column]
