@@ -215,3 +215,15 @@ def test_a_later_phase_searches_a_reshaped_corpus(run, fake_server, corpus, writ
     text = f"matrix: {{least: [0, 2]}}\nsteps: {{word: {{value: \"'tea'\"}}}}\nthen: {json.dumps(later)}"
     assert ids(run(text, server := fake_server())) == [[1, 2, 3], [3]]
     assert run(text, server, "-o", "scored.jsonl").exit_code == 2
+
+
+def test_a_search_by_words_needs_no_endpoint(run, corpus):
+    assert ids(run(searching("dog"))) == [[2]]
+
+
+def test_a_var_in_the_text_is_not_taken_for_a_column_with_a_like_name(run, fake_server, write):
+    write("corpus.jsonl", [{"id": 0, "title": "Tea", "body": "Dogs", "Field": "title"}])
+    assert ids(run(searching("dog", above="vars: {field: body}", text="row[field]"), fake_server())) == [[0]]
+    result = run(searching("dog", above="vars: {title: body}", text="row[title]"), fake_server())
+    assert result.exit_code == 2
+    assert "'title' is both a column and in vars, files or matrix" in result.stderr

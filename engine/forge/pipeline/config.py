@@ -171,12 +171,16 @@ def _asks_models(data: dict[str, Any]) -> bool:
     steps, later = data.get("steps"), data.get("then")
     if isinstance(later, list) and any(isinstance(each, dict) and _asks_models(each) for each in later):
         return True
-    return isinstance(steps, dict) and any(
-        isinstance(keys, dict)
-        and keys.keys().isdisjoint(("value", "read"))
-        and keys.get("uses") not in ("python", "http")
-        for keys in steps.values()
-    )
+    return isinstance(steps, dict) and any(map(_may_ask_a_model, steps.values()))
+
+
+def _may_ask_a_model(step: Any) -> bool:
+    if not isinstance(step, dict) or step.keys() & {"value", "read"}:
+        return False
+    if step.get("uses") == "retrieve":
+        options = step.get("with")
+        return "model" in step or (isinstance(options, dict) and "rerank" in options)
+    return step.get("uses") not in ("python", "http")
 
 
 def _check_names(config: Config) -> None:
