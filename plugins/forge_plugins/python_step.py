@@ -1,6 +1,7 @@
 """`uses: python`: a function, sync or async, as a step."""
 
 import inspect
+from annotationlib import Format
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
@@ -26,7 +27,7 @@ class PythonStep:
         self._place, self._results = options.function, setup.results()
         self._function = _find(options.function, setup)
         try:
-            every = inspect.signature(self._function).parameters.values()
+            every = inspect.signature(self._function, annotation_format=Format.FORWARDREF).parameters.values()
         except ValueError:
             raise UsageError(f"{options.function} has no signature; wrap it in a function") from None
         self._parameters = {x.name: x for x in every if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)}

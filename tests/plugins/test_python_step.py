@@ -126,3 +126,35 @@ def test_a_blocking_function_does_not_stall_calls(run, fake_server, write):
         fake_server(),
     )
     assert result.rows[0]["waited"] is True
+
+
+def test_a_hint_may_name_a_type_that_is_imported_only_for_checking(run, write):
+    write(
+        "hooks.py",
+        """
+        from typing import TYPE_CHECKING
+
+        from forge import hookimpl
+
+        if TYPE_CHECKING:
+            from collections.abc import Sequence
+
+        def repeated(tags: Sequence[str], times: int) -> Sequence[str]:
+            return tags * times
+
+        @hookimpl
+        def forge_filters():
+            return {"repeated": repeated}
+        """,
+    )
+    result = run(
+        """
+        plugins: [hooks.py]
+        input: [{tags: [a], times: "2"}]
+        steps:
+          by_step: {uses: python, with: {function: "hooks.py:repeated"}}
+          by_filter: {value: tags | repeated(2)}
+        """
+    )
+    assert result.exit_code == 0, result.stderr
+    assert result.rows[0]["by_step"] == result.rows[0]["by_filter"] == ["a", "a"]

@@ -1,6 +1,7 @@
 """Reads a template's syntax tree: the fields and steps that it names, and the filters that it applies."""
 
 import inspect
+from annotationlib import Format
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -84,7 +85,7 @@ def check_arguments(use: nodes.Filter, function: Callable[..., Any]) -> None:
         return
     keywords = {str(each.key): each.value for each in use.kwargs}
     try:
-        signature = inspect.signature(function)
+        signature = inspect.signature(function, annotation_format=Format.FORWARDREF)
     except ValueError:
         return
     try:
