@@ -222,3 +222,8 @@ def test_a_python_step_stores_results_but_not_failures(run, run_forge, write):
 def test_a_mistake_is_refused_before_any_request(run_app, app, text, keys, message):
     result = run_app(ROWS + text, **keys)
     assert (result.exit_code, app.calls, message in result.stderr) == (2, [], True), result.stderr
+
+
+def test_a_template_with_only_statements_is_filled_in_the_body(run_app, app):
+    result = run_app(ROWS + ASK.replace("{{ q }}", '{% if q == "one" %}first{% else %}other{% endif %}'))
+    assert [row["a"]["echo"] for row in result.rows] == [{"q": "first"}, {"q": "other"}]

@@ -96,7 +96,7 @@ class Scope:
         if isinstance(given, list):
             items = [self.tree(each, (*path, index)) for index, each in enumerate(given)]
             return lambda names: [each(names) for each in items]
-        if isinstance(given, str) and "{{" in given:
+        if is_template(given):
             return self.value(given, path)
         return lambda names: given
 
