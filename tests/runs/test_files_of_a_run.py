@@ -187,3 +187,12 @@ def test_a_row_that_failed_keeps_its_cause_in_xlsx(run, tmp_path):
     steps = "steps: {long: {value: \"'x' * n\"}, v: {value: 1 / (n - 40000)}}"
     assert run("input: [{n: 1}, {n: 40000}]\n" + steps, None, "-o", "out.xlsx").exit_code == 3
     assert sheet(tmp_path / "out.xlsx")[1]["_forge.error"].startswith("v: ")
+
+
+@pytest.mark.parametrize("variable", ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"])
+def test_no_result_replaces_a_bundle_of_certificates(run, write, tmp_path, monkeypatch, variable):
+    write("company.pem", "certificates")
+    monkeypatch.setenv(variable, "company.pem")
+    result = run("steps: {a: {value: '1'}}", None, "--summary", "company.pem")
+    assert result.exit_code == 2
+    assert (tmp_path / "company.pem").read_text() == "certificates"

@@ -12,6 +12,7 @@ from pathlib import Path
 from msgspec import Struct, json
 from msgspec.structs import asdict, replace
 
+from forge.core.certificates import BUNDLE_VARIABLES
 from forge.core.errors import ErrorCode, Problem, SetupError, UsageError
 from forge.core.formats import Row, RowFile
 from forge.core.summary import Summary
@@ -40,7 +41,6 @@ from forge.store.run_files import PhaseLayout, RunFiles
 
 log = logging.getLogger("forge")
 Echo = Callable[[bytes], object]
-_CERTIFICATES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE")
 _IN_STORE = ("store.sqlite*", "chats.sqlite*", "runtime.json", "runs", "runs/**", ".gitignore", "**/*.lock")
 
 
@@ -291,7 +291,7 @@ def _files_read(job: Job, registry: Path | None) -> Iterator[Path]:
         None, (config.path, config.folder / ".env", registry_file(registry, config.environment))
     )
     yield from (Path(each.runtime.model) for each in config.settings.endpoints if each.runtime)
-    yield from (Path(name) for name in map(config.environment.get, _CERTIFICATES) if name)
+    yield from (Path(name) for name in map(config.environment.get, BUNDLE_VARIABLES) if name)
     if job.input.path == "-":
         yield Path("/dev/stdin")
 
