@@ -93,20 +93,20 @@ def test_vllm_may_answer_with_another_name_of_the_same_weights(run, fake_server,
 
 @STREAMED_OR_NOT
 @pytest.mark.parametrize(("api", "kind"), [("openai", "generic"), ("anthropic", "anthropic")])
-def test_a_missing_finish_reason_is_retried_where_they_are_given(run, fake_server, api, kind, stream):
+def test_a_missing_finish_reason_is_retried(run, fake_server, api, kind, stream):
     server = fake_server(["Rome", unfinished("Par", api, stream), "Paris"], kind)
     result = run(TWO_ROWS, server, api=api, stream=stream, max_concurrent=1)
     assert [row["say"] for row in result.rows] == ["Rome", "Paris"]
 
 
-@pytest.mark.parametrize("kind", ["vllm", "llama-server", "lmstudio", "ollama"])
-def test_a_known_server_must_give_a_finish_reason_from_the_first_reply(run, fake_server, kind):
+@pytest.mark.parametrize("kind", ["generic", "vllm", "llama-server", "lmstudio", "ollama"])
+def test_a_server_must_give_a_finish_reason_from_the_first_reply(run, fake_server, kind):
     result = run(SAY, fake_server(unfinished("Par"), kind), api="openai", stream=True, retries=0)
     assert code_of(result.rows[0]) == "STREAM_CLOSED"
 
 
 def test_a_server_that_never_gives_finish_reasons_still_streams(run, fake_server):
-    result = run(TWO_ROWS, fake_server(unfinished("Paris")), stream=True, max_concurrent=1)
+    result = run(TWO_ROWS, fake_server(unfinished("Paris")), stream=True, finish_reasons=False)
     assert [row["say"] for row in result.rows] == ["Paris", "Paris"]
 
 

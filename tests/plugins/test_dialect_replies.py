@@ -14,7 +14,9 @@ from forge_plugins.dialects.openai import OpenAIDialect
 
 DIALECTS = {"openai": OpenAIDialect, "anthropic": AnthropicDialect, "ollama": OllamaDialect}
 CONTEXT = SimpleNamespace(http=None)
-TARGET = forge.Target(forge.Endpoint("e", "http://host"), "m", forge.ModelSettings(), ServerInfo(), None)
+# These streams leave out all that a test is not about, the finish reason too.
+ENDPOINT = forge.Endpoint("e", "http://host", finish_reasons=False)
+TARGET = forge.Target(ENDPOINT, "m", forge.ModelSettings(), ServerInfo(), None)
 DONE = b"data: [DONE]\n\n"
 
 

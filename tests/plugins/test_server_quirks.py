@@ -37,7 +37,9 @@ def test_a_connection_that_drops_in_a_long_repetition_is_retried(run, fake_serve
 @pytest.mark.parametrize("usage", [None, {"prompt_tokens": 1, "completion_tokens": 1}])
 def test_a_server_that_never_gives_a_finish_reason_still_answers(run, fake_server, usage):
     server = fake_server(Raw(json.dumps({"choices": [{"message": {"content": "Yes"}}], "usage": usage})))
-    assert run(ONE, server, stream=False).rows[0]["a"] == "Yes"
+    [row] = run(ONE, server, stream=False, retries=0).rows
+    assert "finish_reasons: false" in row["_forge"]["error"]["message"]
+    assert run(ONE, server, stream=False, finish_reasons=False).rows[0]["a"] == "Yes"
 
 
 @pytest.mark.parametrize("kind", ["ollama", "lmstudio", "llama-server"])

@@ -83,6 +83,8 @@ class Endpoint(Struct, frozen=True, cache_hash=True):
     given_keys: tuple[str, ...] = ()
     key_command: KeyCommand | None = None
     """With one, `api_key` is a placeholder. The HTTP client puts the key in its place in each header."""
+    finish_reasons: bool = True
+    """The server says why each reply ended, so one without a reason was broken off."""
 
     @property
     def keys(self) -> tuple[str, ...]:

@@ -2,7 +2,7 @@
 
 from forge.core.text import common_length
 from forge.core.vectors import packed
-from forge.dialects.decoding import Blocks, FinishReasons, JsonTranslator, PartialReply
+from forge.dialects.decoding import Blocks, JsonTranslator, PartialReply
 from forge.dialects.failures import BAD_JSON, classify, error_in_reply, not_a_reply
 from forge.dialects.framing import Framing, Lines, ServerSentEvents, WholeBody
 from forge.dialects.requests import anthropic_url, api_url, fields_set, is_azure, key_headers, native_url
@@ -10,7 +10,6 @@ from forge.dialects.requests import anthropic_url, api_url, fields_set, is_azure
 __all__ = [
     "BAD_JSON",
     "Blocks",
-    "FinishReasons",
     "Framing",
     "JsonTranslator",
     "Lines",

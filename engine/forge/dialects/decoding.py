@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from itertools import groupby
 from typing import Any, Literal
 
-from msgspec import Struct, json
+from msgspec import json
 
 from forge.core.chat import FinishReason, Usage
 from forge.core.errors import CallError, ErrorCode
@@ -27,16 +27,10 @@ _decode_object = json.Decoder(dict[str, Any]).decode
 _LEAST_LOGPROB = -9999.0
 
 
-class FinishReasons(Struct):
-    """Some servers never say why a reply ended. Where one does, a reply without a reason was broken off."""
-
-    are_given: bool = False
-
-
 class PartialReply:
     """What a dialect has read of one reply so far."""
 
-    def __init__(self, reasons: FinishReasons | None = None) -> None:
+    def __init__(self, *, needs_reason: bool = False) -> None:
         self.blocks = Blocks()
         self.model: str | None = None
         self.usage: Usage | None = None
@@ -45,12 +39,8 @@ class PartialReply:
         self.tokens: list[dict[str, Any]] = []
         self.is_complete = False
         """The server has said that the reply is over. A body that ends before this is an error."""
-        self._reasons = reasons or FinishReasons()
-        self._has_reason = False
-
-    @property
-    def lacks_reason(self) -> bool:
-        return self._reasons.are_given and not self._has_reason
+        self.lacks_reason = needs_reason
+        """A proxy may end a stream neatly after the server broke it off. Only the missing reason shows it."""
 
     def note_logprobs(self, tokens: Any) -> None:
         """`tokens` is a list of objects with a `logprob`. Anything else is ignored."""
@@ -65,7 +55,7 @@ class PartialReply:
         meaning = known.get(reason.lower().partition(":")[0])
         if meaning is None:  # Quoted as it came: a key that was changed or cut would escape scrubbing.
             raise CallError(ErrorCode.SERVER, f"the server broke off the reply: '{excerpt(reason)}'")
-        self._has_reason = self._reasons.are_given = True
+        self.lacks_reason = False
         if self.reason == "stop":  # A later `stop` does not undo a cut or a refusal.
             self.reason = meaning
 
@@ -118,7 +108,9 @@ class JsonTranslator:
             raise CallError(ErrorCode.STREAM_CLOSED, "the stream ended before the reply did")
         if reply.lacks_reason:
             raise CallError(
-                ErrorCode.STREAM_CLOSED, "the reply ended without the server's usual finish reason"
+                ErrorCode.STREAM_CLOSED,
+                "the reply has no finish reason, so it may be cut. If this server never gives one, "
+                "set `finish_reasons: false` on its endpoint.",
             )
         if self._close:
             self._close()

@@ -26,7 +26,7 @@ _DUMMY_KEYS = {"ollama", "lm-studio", "lmstudio", "empty", "none", "local"}
 _SHORTEST_KEY, _SHORTEST_OTHER_SECRET = 4, 8
 _CREDENTIAL_NAME = re.compile("key|token|secret|pass|auth|cookie|^sig|^code$", re.IGNORECASE)
 _USUAL_FILE = Path("config/llm-priority.json")
-_FOR_MODELS = ("runtime", "model", "models", "priority", "tpm", "stream", "json_mode")
+_FOR_MODELS = ("runtime", "model", "models", "priority", "tpm", "stream", "json_mode", "finish_reasons")
 
 
 def is_app(keys: Any) -> bool:
@@ -234,6 +234,7 @@ def _keys(profile: dict[str, Any], rank: int) -> dict[str, Any]:
             "api_key": profile.get("api_key"),
             "timeout": profile.get("timeout_sec"),
             "json_mode": {True: None, False: "none"}.get(json_mode, json_mode),  # type: ignore[arg-type]
+            "finish_reasons": profile.get("finish_reasons"),
             "headers": {"ngrok-skip-browser-warning": "true"} if profile.get("ngrok_bypass") else None,
         }
     )

@@ -7,7 +7,6 @@ from typing import Any
 from msgspec import json
 
 from forge import CallError, Effort, ErrorCode, JsonMode, Request, Target, Thought
-from forge.dialects import FinishReasons
 
 Refused = Collection[Hashable]
 
@@ -190,30 +189,3 @@ def leave_out(request: Request, field: str, reason: str) -> None:
     """Raises unless the field came from a preset, or has the value that means no effect."""
     if field not in request.optional and getattr(request, field) != _PENALTIES.get(field):
         raise CallError(ErrorCode.INVALID_REQUEST, f"'{field}' cannot be sent: {reason}")
-
-
-_GIVE_FINISH_REASONS = frozenset(
-    (
-        "anthropic",
-        "azure",
-        "llama-router",
-        "llama-server",
-        "lmstudio",
-        "ollama",
-        "openai",
-        "openrouter",
-        "vllm",
-    )
-)
-
-
-class ReasonsByModel:
-    """Which models give a finish reason. A gateway may pass each to a different server."""
-
-    def __init__(self) -> None:
-        self._learnt: dict[tuple[str, str, bool], FinishReasons] = {}
-
-    def of(self, target: Target, streamed: bool) -> FinishReasons:
-        if target.server.kind in _GIVE_FINISH_REASONS:
-            return FinishReasons(are_given=True)
-        return self._learnt.setdefault((target.endpoint.url, target.model, streamed), FinishReasons())

@@ -28,7 +28,6 @@ from forge.dialects import anthropic_url, classify, key_headers
 from forge_plugins.dialects import caching, extras, prompting, replay, schemas
 from forge_plugins.dialects.anthropic.reply import anthropic_translator
 from forge_plugins.dialects.learning import (
-    ReasonsByModel,
     Refusals,
     Refused,
     budget_to_send,
@@ -44,14 +43,13 @@ class AnthropicDialect:
 
     def __init__(self, context: StageContext[Dialect]) -> None:
         self._refusals = Refusals()
-        self._reasons = ReasonsByModel()
         self._context = context
 
     def build(self, request: Request, target: Target) -> HttpRequest:
         return _build_request(request, target, self._refusals.of(target))
 
     def translator(self, target: Target, streamed: bool) -> Translator:
-        return anthropic_translator(streamed, self._reasons.of(target, streamed))
+        return anthropic_translator(target, streamed)
 
     def batch_api(self, target: Target) -> BatchApi | None:
         from forge_plugins.dialects.batches import AnthropicBatches

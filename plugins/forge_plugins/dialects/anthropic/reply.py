@@ -4,9 +4,8 @@ from typing import Any
 
 from msgspec import Struct, json
 
-from forge import CallError, ErrorCode, FinishReason, Translator, Usage
+from forge import CallError, ErrorCode, FinishReason, Target, Translator, Usage
 from forge.dialects import (
-    FinishReasons,
     JsonTranslator,
     PartialReply,
     ServerSentEvents,
@@ -69,8 +68,8 @@ class _OpenBlock(Struct):
     signature: str = ""
 
 
-def anthropic_translator(streamed: bool, reasons: FinishReasons) -> Translator:
-    reply = PartialReply(reasons)
+def anthropic_translator(target: Target, streamed: bool) -> Translator:
+    reply = PartialReply(needs_reason=target.endpoint.finish_reasons)
     reader = _Reader(reply, streamed)
     framing = ServerSentEvents() if streamed else WholeBody()
     # Gateways add `[DONE]`, but only `message_stop` ends a reply.

@@ -23,7 +23,6 @@ from forge.dialects import classify, key_headers
 from forge_plugins.dialects import caching, extras, prompting, vectors
 from forge_plugins.dialects.learning import (
     UNKNOWN_FIELD,
-    ReasonsByModel,
     Refusals,
     Refused,
     budget_to_send,
@@ -50,7 +49,6 @@ class OpenAIDialect:
     def __init__(self, context: StageContext[Dialect], *, always_responses: bool = False) -> None:
         self._always_responses = always_responses
         self._refusals = Refusals()
-        self._reasons = ReasonsByModel()
         self._context = context
 
     def build(self, request: Request, target: Target) -> HttpRequest:
@@ -70,7 +68,7 @@ class OpenAIDialect:
             return responses_translator(target, streamed, target.hint)
         if self._always_responses:
             return responses_translator(target, streamed, ResponseLimits())
-        return openai_translator(target, streamed, self._reasons.of(target, streamed))
+        return openai_translator(target, streamed)
 
     def batch_api(self, target: Target) -> BatchApi | None:
         from forge_plugins.dialects.batches import OpenAIBatches

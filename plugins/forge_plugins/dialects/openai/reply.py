@@ -9,7 +9,6 @@ from forge import CallError, ErrorCode, FinishReason, Target, Translator, Usage
 from forge.dialects import (
     BAD_JSON,
     Blocks,
-    FinishReasons,
     JsonTranslator,
     PartialReply,
     ServerSentEvents,
@@ -90,8 +89,8 @@ class _Chunk(Struct, gc=False):
 _decode = json.Decoder(_Chunk, strict=False).decode
 
 
-def openai_translator(target: Target, streamed: bool, reasons: FinishReasons) -> Translator:
-    reply = PartialReply(reasons)
+def openai_translator(target: Target, streamed: bool) -> Translator:
+    reply = PartialReply(needs_reason=target.endpoint.finish_reasons)
     reader = _Reader(reply, target, streamed)
     framing = ServerSentEvents() if streamed else WholeBody()
     return JsonTranslator(reply, framing, reader.read, decode=_decode, close=reader.close, done="completes")
