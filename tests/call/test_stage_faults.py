@@ -129,3 +129,38 @@ def test_a_step_whose_listener_fails_loses_its_row_but_not_the_reply(write, run,
     write("mended.py", code % "None")
     assert "ZeroDivisionError" in run(text % "broken.py", server).rows[0]["_forge"]["error"]["message"]
     assert (run(text % "mended.py", server).rows[0]["reply"], len(server.calls)) == ("Hi", 1)
+
+
+NO_LIST = """
+class Framing(forge.dialects.Lines):
+    def end(self): pass
+
+class Mine(Wrapper):
+    def translator(self, target, streamed):
+        return forge.dialects.JsonTranslator(forge.dialects.PartialReply(), Framing(), print)
+"""
+
+
+@pytest.mark.parametrize(
+    ("stage", "code", "message"),
+    [
+        ("preflight", "class Mine(Wrapper): check = lambda *_: None", "preflight stage 'mine' must be async"),
+        (
+            "fallback",
+            "class Mine(Wrapper): chain = lambda self, *given: self.inner.chain(*given)[0]",
+            "chain of the fallback stage 'mine' must give a list of pools",
+        ),
+        ("translation", "import forge.dialects" + NO_LIST, "end of the framing Framing in hooks must give a"),
+    ],
+)
+def test_a_result_off_the_protocol_names_the_plugin_and_the_rule(
+    swap, run, fake_server, stage, code, message
+):
+    result = run(swap(stage, code) + ASK, fake_server(), stream=False)
+    assert (result.exit_code, "Traceback" in result.stderr) == (70, False), result.stderr
+    assert message in result.stderr
+
+
+def test_a_plain_method_may_hand_on_a_coroutine(swap, run, fake_server):
+    code = "class Mine(Wrapper): check = lambda self, *given: self.inner.check(*given)"
+    assert run(swap("preflight", code) + ASK, fake_server()).exit_code == 0

@@ -1,13 +1,13 @@
 """Makes the stage objects that a pipeline chose, and keeps their faults from costing a paid reply."""
 
 import asyncio
-import inspect
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+from forge.call.stage_rules import CheckedStage, fault_in, methods_of
 from forge.core.chat import Reply, Request
 from forge.core.errors import CallError, ErrorCode, Problem, SetupError, UsageError
 from forge.core.servers import Http, HttpRequest, Target
@@ -71,7 +71,7 @@ class _GuardedMetrics:
 
     def __init__(self, stage: object, guard: _Guard) -> None:
         self._stage = stage
-        for name in _methods(Metrics):
+        for name in methods_of(Metrics):
             setattr(self, name, guard.around(stage, name, b"" if name == "exposition" else None))
 
     def __getattr__(self, name: str) -> Any:
@@ -159,11 +159,14 @@ class Stages:
                     made = self._make(factory, choice.options, make_builtin)
                 except UsageError as error:
                     raise UsageError(*(_placed(each, stage, choice) for each in error.problems)) from None
-            if fault := _fault_in(made, PROTOCOLS[stage]):
+            if fault := fault_in(made, PROTOCOLS[stage]):
                 raise SetupError(f"{title} {fault}")
             self._guards[name], self._builtins[name] = _Guard(title), cache(make_builtin)
-            needs_guard = stage == "metrics" and factory is not builtin
-            self._made[name] = _GuardedMetrics(made, self._guards[name]) if needs_guard else made
+            if factory is not builtin and stage == "metrics":
+                made = _GuardedMetrics(made, self._guards[name])
+            elif factory is not builtin and stage != "translation":
+                made = CheckedStage(made, PROTOCOLS[stage], title)
+            self._made[name] = made
         return self._made[name]
 
     def _make(self, factory: Any, options: Mapping[str, Any], builtin: Callable[..., Any]) -> Any:
@@ -191,20 +194,3 @@ def _placed(problem: Problem, stage: str, choice: StageChoice) -> Problem:
     if problem.file is not None:
         return problem
     return Problem(f"stages.{stage}: {problem.message}", choice.file, choice.line, problem.hint)
-
-
-def _methods(protocol: type) -> dict[str, Any]:
-    return {name: method for name, method in vars(protocol).items() if not name.startswith("_")}
-
-
-def _fault_in(made: object, protocol: type) -> str | None:
-    methods = _methods(protocol)
-    missing = [name for name in methods if not hasattr(made, name)]
-    if protocol is Metrics and len(missing) == len(methods):
-        return f"has none of {', '.join(missing)}"
-    if protocol is not Metrics and missing:
-        return f"lacks {', '.join(missing)}"
-    for name, method in methods.items():
-        if inspect.iscoroutinefunction(getattr(made, name, None)) and not inspect.iscoroutinefunction(method):
-            return f"has an async {name}, which would never run. Make it a plain method."
-    return None

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from msgspec import json
 
 from forge.core.chat import FinishReason, Usage
-from forge.core.errors import CallError, ErrorCode
+from forge.core.errors import CallError, ErrorCode, SetupError
 from forge.core.events import (
     BlockEnd,
     BlockStart,
@@ -86,7 +86,9 @@ class JsonTranslator:
         self._streamed = not isinstance(framing, WholeBody)
 
     def feed(self, data: bytes) -> list[StreamEvent]:
-        for payload in self._framing.feed(data):
+        if (payloads := self._framing.feed(data)) is None:
+            raise self._gave_no_list("feed")
+        for payload in payloads:
             try:
                 chunk = self._decode(payload)
             except BAD_JSON:
@@ -98,7 +100,9 @@ class JsonTranslator:
 
     def end(self) -> list[StreamEvent]:
         reply = self._reply
-        for payload in self._framing.end():
+        if (payloads := self._framing.end()) is None:
+            raise self._gave_no_list("end")
+        for payload in payloads:
             self._read_last(payload)
         if not reply.is_complete:
             # Not the connection's fault, so a retry would end alike and the server is not to blame.
@@ -125,6 +129,14 @@ class JsonTranslator:
         tokens = () if logprob is None else tuple(reply.tokens)
         events.append(Finish("tool_calls" if called else reply.reason, reply.model, logprob, tokens))
         return events
+
+    def _gave_no_list(self, method: str) -> SetupError:
+        kind = type(self._framing)
+        plugin = kind.__module__.rpartition(".")[2]
+        return SetupError(
+            f"{method} of the framing {kind.__name__} in {plugin} must give a list of payloads, "
+            "and an empty one if there are none"
+        )
 
     def _read_last(self, payload: bytes) -> None:
         try:
