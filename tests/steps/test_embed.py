@@ -53,16 +53,35 @@ def test_a_text_that_is_too_long_fails_only_its_row(run, fake_server, kind, api)
     assert errors(result) == [None] * 5 + ["OVERFLOW", "TEMPLATE", None]
 
 
-def test_a_cut_that_only_the_token_count_shows_is_an_overflow(run, fake_server):
-    def cut(body):
-        data = [{"index": index, "embedding": [1, 2]} for index in range(len(body["input"]))]
-        return {
-            "data": data,
-            "usage": {"prompt_tokens": sum(min(512, len(each.split())) for each in body["input"])},
-        }
+@pytest.fixture
+def cutting(fake_server):
+    """It lists no window and cuts at 512 tokens, of which a word makes `cost`."""
 
-    server = fake_server(routes={"POST /v1/embeddings": cut})
-    assert errors(run(embedding(["a", LONG, "b"]), server)) == [None, "OVERFLOW", None]
+    def cutting(cost=1, *, counts=True):
+        def cut(body):
+            data = [{"index": index, "embedding": [1, 2]} for index in range(len(body["input"]))]
+            read = sum(min(512, int(len(each.split()) * cost)) for each in body["input"])
+            return {"data": data, "usage": {"prompt_tokens": read} if counts else None}
+
+        return fake_server(routes={"POST /v1/embeddings": cut})
+
+    return cutting
+
+
+def test_a_long_text_is_not_sent_to_a_server_that_may_cut_it_unseen(run, cutting):
+    result = run(embedding(["word " * 100, "word " * 520, "b"]), cutting())
+    assert errors(result) == [None, "OVERFLOW", None]
+    assert "models.fake.context_window" in result.rows[1]["_forge"]["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("window", "words", "cost", "counts"),
+    [(4000, 3000, 1, True), (512, 400, 1.3, True), (512, 520, 1, True), (512, 520, 1, False)],
+)
+def test_a_cut_that_forge_could_not_foresee_is_an_overflow(run, cutting, window, words, cost, counts):
+    texts = ["a", "word " * 380, "word " * words, "b"]
+    top = f"models: {{fake: {{context_window: {window}}}}}"
+    assert errors(run(embedding(texts, top), cutting(cost, counts=counts))) == [None, None, "OVERFLOW", None]
 
 
 def test_a_refused_pack_is_halved_and_later_packs_are_smaller(run, fake_server):
@@ -99,7 +118,7 @@ def test_it_fails_over_between_endpoints_and_never_to_another_model(run, fake_se
     assert row["_forge"]["steps"]["v"]["endpoint"] == "b"
     server = fake_server(models=["fake", "big"], window={"fake": 512})
     top = "models: {fake: {fallback: [big], on_overflow: [big]}}"
-    assert errors(run(embedding([LONG], top), server)) == ["OVERFLOW"]
+    assert errors(run(embedding([LONG, "short"], top), server)) == ["OVERFLOW", None]
     assert {call.model for call in server.calls} == {"fake"}
 
 

@@ -1,7 +1,6 @@
 """The pre-flight stage: refuses a request that the model cannot take whole."""
 
 import asyncio
-import re
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
@@ -24,7 +23,14 @@ from forge import (
 from forge_plugins.autoload import request_load
 from forge_plugins.dialects.prompting import may_call_tools
 from forge_plugins.discovery.probes import ProbeClient, size
-from forge_plugins.preflight.counts import ServerCounts, estimate, fewest_input_tokens, fewest_tokens
+from forge_plugins.preflight.counts import (
+    ServerCounts,
+    count_pieces,
+    estimate,
+    fewest_input_tokens,
+    fewest_tokens,
+)
+from forge_plugins.preflight.texts import check_without_window, verify_texts
 from forge_plugins.tokenizers import FOR_OTHER_MODELS, Tokenizers, own_encoding
 
 if TYPE_CHECKING:
@@ -67,11 +73,12 @@ class WindowPreflight:
 
     def verify(self, request: Request, target: Target, reply: Reply) -> None:
         usage = reply.usage
-        if usage is None or not usage.input_tokens:
-            return
-        read = usage.input_tokens
+        read = usage.input_tokens if usage else 0
         if request.purpose is not None:
-            _verify_texts(request, target, read)
+            if not _refuses_long_texts(target) and (window := self._window(request, target)):
+                verify_texts(request, target, window.tokens, read)
+            return
+        if usage is None or not read:
             return
         window = self._window(request, target)
         if window is not None and not window.holds(read):
@@ -110,6 +117,8 @@ class WindowPreflight:
     async def _check_texts(self, request: Request, target: Target) -> None:
         """Each text has the window to itself. A server that is sure to refuse one counts it better."""
         if (whole := self._window(request, target)) is None:
+            if not _refuses_long_texts(target):
+                check_without_window(request, target)
             return
         if _refuses_long_texts(target) and not _only_forge_knows_window(target):
             return
@@ -274,20 +283,9 @@ def _refuses_long_texts(target: Target) -> bool:
     return _refuses_reliably(target) or target.server.kind == "ollama"
 
 
-def _verify_texts(request: Request, target: Target, read: int) -> None:
-    may_cut = request.purpose == "embed" and not _refuses_long_texts(target)
-    if may_cut and _SMALLEST_CUT <= read < fewest_tokens("\n".join(request.texts), read):
-        raise CallError(
-            ErrorCode.OVERFLOW,
-            f"{target.model} on {target.endpoint.id} read only {read:,} tokens of a longer text. "
-            "Split it with the chunks filter.",
-        )
-
-
 _SMALLEST_CUT = 250
 """Half of the smallest window in use."""
 _SLACK = 6
-_PIECE = re.compile(r"[A-Za-z]{1,10}|[^\w\s]+|\w")
 _USUAL_MOST_BYTES_PER_TOKEN = 5
 
 
@@ -304,9 +302,8 @@ def _was_cut(request: Request, target: Target, usage: Usage, window: Window | No
         # Ollama's compatible routes keep the whole window or half of it.
         at_edge = _is_near(read, window.tokens) or _is_near(read, window.tokens // 2)
         if at_edge and not _refuses_reliably(target) and target.server.kind == "ollama":
-            return _pieces(request) > max(window.tokens, read * 5 // 4) or read < fewest_input_tokens(
-                request, read
-            )
+            pieces = sum(count_pieces(message.content) for message in request.messages)
+            return pieces > max(window.tokens, read * 5 // 4) or read < fewest_input_tokens(request, read)
     if read < _SMALLEST_CUT:
         return False
     # The server's real window may be unknown, or smaller than the declared one.
@@ -327,11 +324,6 @@ def _was_shifted(target: Target, usage: Usage, loaded: int | None) -> bool:
     if not (loaded and target.info and target.info.loaded) or target.api == "ollama":
         return False  # The native route is told not to.
     return usage.input_tokens + usage.output_tokens > loaded + _SLACK
-
-
-def _pieces(request: Request) -> int:
-    """About as many as a small vocabulary makes tokens, for figures and Chinese as well as for prose."""
-    return sum(len(_PIECE.findall(message.content)) for message in request.messages)
 
 
 def _is_near(count: int, edge: int) -> bool:

@@ -1,5 +1,6 @@
 """Counts a request's tokens: exactly where the server can, and otherwise by estimate."""
 
+import re
 import struct
 import zlib
 from collections.abc import Iterator
@@ -87,6 +88,7 @@ _REPLY_OPENING_TOKENS = 3
 _BYTES_PER_TOKEN = 4
 _PIECE_CHARS = 8192
 """tiktoken's time grows with the square of an unbroken run, and a very long one makes it panic."""
+_PIECE = re.compile(r"[A-Za-z]{1,10}|[^\w\s]+|\w")
 
 
 def estimate(request: Request, target: Target, encoding: Encoding | None) -> int:
@@ -96,6 +98,11 @@ def estimate(request: Request, target: Target, encoding: Encoding | None) -> int
         total += ceil(len(_bytes(part)) / _BYTES_PER_TOKEN) if encoding is None else _encoded(part, encoding)
     images = (image for message in request.messages for image in message.images)
     return total + sum(_image_tokens(image, target) for image in images)
+
+
+def count_pieces(text: str) -> int:
+    """About as many as a small vocabulary makes tokens, for figures and Chinese as well as for prose."""
+    return len(_PIECE.findall(text))
 
 
 def fewest_tokens(text: str, above: int) -> int:
