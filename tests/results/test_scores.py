@@ -294,10 +294,30 @@ def test_diff_compares_scores_from_rows_alone(against, run_forge):
     result = run_forge("diff", "old.jsonl", "new.jsonl", "--key", "id")
     assert result.exit_code == 1
     assert "p = 0.25; may fall 0 points; `max_drop: chance` would allow it" in result.stdout
-    assert "INFO s (accuracy) against the baseline: fell 30 points, from 100.0% to 70.0%" in result.stdout
+    assert "FAIL s (accuracy) against the baseline: fell 30 points, from 100.0% to 70.0%" in result.stdout
     assert "INFO size (mean) against the baseline: level" in result.stdout
     assert run_forge("diff", "old.jsonl", "new.jsonl", "--key", "id", "--max-drop", "chance").exit_code == 0
     assert run_forge("diff", "old.jsonl", "new.jsonl", "--max-drop", "nan").exit_code == 2
+
+
+@pytest.mark.parametrize(
+    ("measure", "options", "code"),
+    [
+        ({"predicted": "got", "expected": "want"}, "", 1),
+        ({"predicted": "got", "expected": "want"}, "--max-drop 0.5", 0),
+        ({"predicted": "got", "expected": "want"}, "--score s=ignore", 0),
+        ("got == want", "", 2),
+        ("got == want", "--score s=higher", 1),
+        ("got == want", "--score s=lower", 0),
+        ("got != want", "--score s=lower", 1),
+        ("got == want", "--max-drop chance", 0),
+        ("got == want", "--score typo=ignore", 2),
+    ],
+)
+def test_diff_is_never_green_over_a_score_that_got_worse(against, run_forge, measure, options, code):
+    rows = [{"a": "x", "b": "y", "want": "y"}] * 3 + [{"a": "y", "b": "y", "want": "y"}] * 7
+    against(rows, {"s": measure})
+    assert run_forge("diff", "old.jsonl", "new.jsonl", "--key", "id", *options.split()).exit_code == code
 
 
 MATRIX = """

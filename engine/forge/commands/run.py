@@ -12,6 +12,7 @@ import click
 
 from forge.commands.frame import FILE, freeze_modules, job_options
 from forge.commands.streams import Streams, spool_streams
+from forge.core.errors import Problem, UsageError
 from forge.core.loop import on_signals, rare_collections, run_loop
 
 if TYPE_CHECKING:
@@ -195,6 +196,13 @@ def _max_drop(text: str) -> MaxDrop:
     raise ValueError(f"{text} is neither a number from 0 to 1 nor chance")
 
 
+def _better(text: str) -> tuple[str, str]:
+    name, _, way = text.rpartition("=")
+    if not name or way not in ("higher", "lower", "ignore"):
+        raise ValueError(f"{text} is not NAME=higher, NAME=lower or NAME=ignore")
+    return name, way
+
+
 @click.command()
 @click.argument("old", type=FILE)
 @click.argument("new", type=FILE)
@@ -204,9 +212,19 @@ def _max_drop(text: str) -> MaxDrop:
     type=_max_drop,
     default="0",
     metavar="SHARE",
-    help="How far a check's rate may fall: 0 to 1, or chance.",
+    help="How much worse a check or score may get: 0 to 1, or chance.",
 )
-def diff(old: Path, new: Path, keys: tuple[str, ...], max_drop: MaxDrop) -> None:
+@click.option(
+    "--score",
+    "better",
+    type=_better,
+    multiple=True,
+    metavar="NAME=WAY",
+    help="Which way is better for a score: higher, lower, or ignore; may be repeated.",
+)
+def diff(
+    old: Path, new: Path, keys: tuple[str, ...], max_drop: MaxDrop, better: tuple[tuple[str, Any], ...]
+) -> None:
     """Compare the checks and scores in two runs' JSONL output."""
     from forge.core.text import one_line
     from forge.results.gates import baseline_gate
@@ -219,7 +237,7 @@ def diff(old: Path, new: Path, keys: tuple[str, ...], max_drop: MaxDrop) -> None
             click.echo(line)
 
     spool_streams()
-    overlap, comparisons = baseline.diff(old, new, list(keys), max_drop, show)
+    overlap, comparisons, unjudged = baseline.diff(old, new, list(keys), max_drop, dict(better), show)
     click.echo(overlap_of(overlap))
     held = True
     for matrix, by_check in comparisons:
@@ -227,4 +245,9 @@ def diff(old: Path, new: Path, keys: tuple[str, ...], max_drop: MaxDrop) -> None
             gate = baseline_gate(name, comparison)
             click.echo(f"{gate.verdict} {gate.name}{in_combination(matrix)}: {gate.figures}")
             held &= gate.held
+    if held and unjudged:
+        name = one_line(unjudged[0])
+        hint = f"Add --score {name}=higher, {name}=lower or {name}=ignore."
+        message = f"{one_line(', '.join(unjudged))} changed, and the rows do not say which way is better"
+        raise UsageError(Problem(message, hint=hint))
     raise click.exceptions.Exit(0 if held else 1)

@@ -2,7 +2,7 @@
 
 import hashlib
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import partial
 from itertools import takewhile
@@ -15,7 +15,7 @@ from msgspec import Struct, json
 from forge.core import limits
 from forge.core.compression import format_of
 from forge.core.errors import Problem, SetupError, UsageError, suggest
-from forge.core.figures import Comparison, Flip, MaxDrop, Overlap, ScoreChange
+from forge.core.figures import ALPHA, Comparison, Flip, MaxDrop, Overlap, ScoreChange
 from forge.core.formats import Row, Source
 from forge.core.summary import Summary
 from forge.core.text import counted, one_line
@@ -42,6 +42,7 @@ USUAL_AGGREGATES: dict[tuple[str, ...], tuple[str, ...]] = {
     ("labels", "lists"): ("accuracy",),
 }
 _KEY_HINT = "--key names the columns that identify a row."
+Better = Literal["higher", "lower", "ignore"]
 OnFlip = Callable[[Row, str, AnyChange, Flip], object]
 
 canonical = json.Encoder(order="sorted").encode
@@ -113,7 +114,9 @@ class Baseline:
         self._earlier.close()
 
 
-def require_overlap(overlap: Overlap, comparisons: Comparisons, matching: str) -> None:
+def require_overlap(
+    overlap: Overlap, comparisons: Comparisons, matching: str, ungated: str = "no max_drop"
+) -> None:
     """A gate that has little or nothing to compare with is an error, unless no fall could have failed it."""
     if not overlap.matched:
         cause = (
@@ -128,7 +131,7 @@ def require_overlap(overlap: Overlap, comparisons: Comparisons, matching: str) -
                 kind, count, way_out = (
                     "score",
                     comparison.n + comparison.missing,
-                    "no max_drop leaves a score",
+                    f"{ungated} leaves a score",
                 )
             if comparison.is_gate and not count:
                 message = f"no matching row has a result for the {kind} '{name}'{in_combination(matrix)}"
@@ -177,15 +180,21 @@ class OutputScan:
                     f"the rows have more than {limits.MATRIX_COMBINATIONS:,} matrix combinations"
                 )
 
-    def compared_scores(self, plugins: Plugins) -> dict[str, ComparedScore]:
-        """Rows do not say which aggregate a score has, or which way is better, so the usual ones report."""
+    def compared_scores(
+        self, plugins: Plugins, max_drop: MaxDrop, better: Mapping[str, Better]
+    ) -> dict[str, ComparedScore]:
+        """Rows do not say which aggregate a score has, so it takes the usual ones."""
         scores, is_right = {}, plugins.builtin("aggregates", "accuracy")().per_row
         for name, kinds in self.scores.items():
+            way = better.get(name, None if "value" in kinds else "higher")
+            is_gate = way in ("higher", "lower")
             for aggregate in USUAL_AGGREGATES.get(tuple(sorted(kinds)), ()):
                 counting = plugins.builtin("aggregates", aggregate)()
                 measure = Measure(name, counting, has_expected="value" not in kinds, is_right=is_right)
                 scores[f"{name} ({aggregate})"] = ComparedScore(
-                    measure, ScoreChange(), aggregate == "accuracy"
+                    measure,
+                    ScoreChange(max_drop if is_gate else None, way == "lower"),
+                    aggregate == "accuracy" or (aggregate == "mean" and is_gate),
                 )
         return scores
 
@@ -195,11 +204,15 @@ class OutputScan:
 
 
 def diff(
-    old: Path, new: Path, keys: list[str], max_drop: MaxDrop, on_flip: OnFlip
-) -> tuple[Overlap, Comparisons]:
+    old: Path, new: Path, keys: list[str], max_drop: MaxDrop, better: Mapping[str, Better], on_flip: OnFlip
+) -> tuple[Overlap, Comparisons, list[str]]:
+    """Also gives the scores that moved too far, and of which nothing says which way is better."""
     plugins = Plugins()
     scan = OutputScan(finished_rows(new, plugins))
-    scores = scan.compared_scores(plugins)
+    for name in better:
+        if name not in scan.scores:
+            raise UsageError(Problem(f"it has no score '{name}'", str(new), hint=suggest(name, scan.scores)))
+    scores = scan.compared_scores(plugins, max_drop, better)
     if not (scan.checks or scores):
         raise UsageError(Problem("it has no checks or scores to compare", str(new)))
     for key in keys:
@@ -216,12 +229,24 @@ def diff(
         )
     comparisons = changes.comparisons
     hint = f"Rows were matched on matrix values and the columns {', '.join(columns[:20])}. {_KEY_HINT}"
-    require_overlap(overlap, comparisons, hint)
+    require_overlap(overlap, comparisons, hint, "--score NAME=ignore")
     if not keys and overlap.only_old and overlap.only_new:
         # One of those columns may be a step's, and then the rows that changed are the ones left out.
         raise UsageError(Problem("each file has rows that the other lacks", hint=hint))
     changes.finish()
-    return overlap, comparisons
+    unjudged = {
+        scores[title].measure.name: None
+        for _, by_title in comparisons
+        for title, change in by_title.items()
+        if isinstance(change, ScoreChange) and not change.is_gate and _has_moved(change, max_drop)
+    }
+    return overlap, comparisons, [name for name in unjudged if name not in better]
+
+
+def _has_moved(change: ScoreChange, most: MaxDrop) -> bool:
+    if change.missing or change.drop is None:
+        return bool(change.missing)
+    return change.p is not None and change.p <= ALPHA if most == "chance" else abs(change.drop) > most
 
 
 class _Error(Struct):
