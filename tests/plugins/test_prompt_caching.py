@@ -96,3 +96,23 @@ def test_a_budget_covers_the_write(run, fake_server):
     server = fake_server("Yes", "anthropic", models=["claude"])
     result = run(job("claude", rows(6)) + "budget: {usd: 0.009}", server, model="claude")
     assert (result.exit_code, server.calls) == (4, [])  # It would hold the prompt's bytes at the plain price.
+
+
+def offering(names):
+    given = [{"n": n, "offer": [{"name": name, "parameters": {}}]} for n, name in enumerate(names)]
+    step = {"system": RULES, "prompt": "{{ n }}", "tools": "{{ offer }}", "run_tools": False}
+    return f"input: {json.dumps(given)}\nsteps: {json.dumps({'a': step})}"
+
+
+@pytest.mark.parametrize("batch", [(), ("--batch",)])
+@pytest.mark.parametrize(("kind", "model"), [("openai", "gpt-6-luna"), ("anthropic", "claude-haiku-5-5")])
+@pytest.mark.parametrize(("names", "is_shared"), [("aaaaa", True), ("abcde", False)])
+def test_offered_tools_pay_only_for_a_write_that_is_read(
+    run, write, fake_server, kind, model, batch, names, is_shared
+):
+    """Tools come first in a provider's cache, so rows whose tools differ share nothing."""
+    server = fake_server("Yes", kind, models=[model])
+    assert run(known_as(kind, write) + offering(names), server, *batch, model=model).exit_code == 0
+    assert [marked(call) for call in server.calls] == [[RULES.strip()] * is_shared] * 5
+    if kind == "openai":
+        assert all(call.body["prompt_cache_options"] == {"mode": "explicit"} for call in server.calls)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from forge.call.answers import LiveEvents, tidied
 from forge.call.apps import AppCall
@@ -75,6 +76,8 @@ class CallScope:
 
     def _send(self, request: Request, route: ResolvedRoute, miss: Miss) -> Awaitable[Reply]:
         listen = partial(LiveEvents, listener=miss.how.listener) if miss.how.listener else None
+        if miss.how.is_last_turn:  # Only now, since it is no part of what identifies a reply.
+            request = replace(request, is_last_turn=True)
         return AttemptLoop(self, Call(request, route, next(self.service.arrivals), miss, listen)).reply()
 
     async def call_app(

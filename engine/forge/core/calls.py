@@ -68,6 +68,8 @@ class AskOptions(Struct, gc=False):
     allow_truncated: bool = False
     listener: Listener | None = None
     allow_refusal: bool = False
+    is_last_turn: bool = False
+    """Tools are only offered, so no request will carry on from the reply."""
 
 
 class Work(Struct, frozen=True):

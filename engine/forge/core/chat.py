@@ -111,6 +111,8 @@ class Request(Struct, frozen=True, omit_defaults=True):
     """A gateway client's other settings, by their names in chat completions. Each is sent or refused."""
     is_conversation: bool = False
     """Someone is waiting on a later turn of a chat, so the next request is likely to repeat this one."""
+    is_last_turn: bool = False
+    """Its tools are only offered, so no request will carry on from the reply."""
 
     @property
     def texts(self) -> list[str]:

@@ -45,6 +45,7 @@ def fields_set(request: Request) -> set[str]:
         "optional",
         "shared_prefix",
         "is_conversation",
+        "is_last_turn",
         "extras",
     }
     given = {name for name in fields if getattr(request, name) not in (None, (), {})}

@@ -125,7 +125,13 @@ class ModelAsker(Struct):
     ) -> tuple[Any, Reply]:
         session, route = context.session, self.route(context.names)
         how = AskOptions(
-            context.lineage, fresh, context.may_fail, self.allow_truncated, listener, self.allow_refusal
+            context.lineage,
+            fresh,
+            context.may_fail,
+            self.allow_truncated,
+            listener,
+            self.allow_refusal,
+            is_last_turn=self.offered is not None,
         )
         turns = repairs = 0  # Counted here, since `replies` also gathers those of a review.
         while True:

@@ -53,7 +53,7 @@ def for_openai(
         return Caching(*end_of_prefix(request, messages, in_replies=False), _BREAKPOINT)
     number, offset = end_of_prefix(request, messages, in_replies=False)
     # Left alone, it charges to cache the whole prompt, which pays only if the conversation goes on.
-    goes_on = request.is_conversation or prompting.may_call_tools(request)
+    goes_on = request.is_conversation or (prompting.may_call_tools(request) and not request.is_last_turn)
     options: dict[str, Any] = {} if goes_on else {"prompt_cache_options": _EXPLICIT}
     if number >= 0 and not goes_on:  # A conversation's mark moves, and a new key would lose its cache.
         prefix = "".join(each.content for each in messages[:number]) + messages[number].content[:offset]

@@ -45,7 +45,7 @@ class AdaptiveSemaphore:
             self._configure(targets)
         members, now = self._members, self._loop.time()
         queue = members[0].queue
-        group = queue.root.group_for(request.messages)
+        group = queue.root.group_for(request)
         self._waiters += 1
         waiter = Waiter(request, targets, arrival, self._waiters, now + self._max_wait, group, self._release)
         queue.add(waiter)

@@ -194,11 +194,13 @@ class Group:
                 length = group._mark
         return length
 
-    def group_for(self, messages: Messages) -> Group:
+    def group_for(self, request: Request) -> Group:
         """The narrowest group for a request. It is kept until `forget`."""
-        group, text = self, _text(messages)
+        group, text = self, _text(messages := request.messages)
         while len(text) >= group.depth + BLOCK:
             key = text[group.depth : group.depth + BLOCK]
+            if request.tools and group is self:
+                key += repr(request.tools)  # They come before the messages in what a server caches.
             if (child := group._children.get(key)) is None:
                 child = group._children[key] = Group(group, key, messages, len(text))
             elif not (child._common and text.startswith(child._common)):
