@@ -84,17 +84,62 @@ def test_a_bad_document_in_files_stops_the_run(run, write):
     assert (result.exit_code, "a scan" in result.stderr) == (2, True)
 
 
-def test_a_scanned_page_is_marked_and_warned_of(run, write):
+@pytest.mark.parametrize(
+    "source",
+    [
+        "input: a.pdf" + COPY,
+        "input: '*.pdf'" + COPY,
+        "files: {text: a.pdf}" + COPY,
+        "steps: {copy: {read: a.pdf}}",
+    ],
+)
+def test_a_scanned_page_fails_unless_it_is_allowed(run, write, source):
     write("a.pdf", pdf("One", scan, "Three"))
-    result = run("input: a.pdf" + COPY)
-    assert result.rows[0]["text"] == "One\n\n[Page 2 has no readable text.]\n\nThree"
+    result = run(source)
     assert "no readable text on page 2 of 3" in result.stderr
+    assert not any(row["_forge"]["status"] == "ok" for row in result.rows)
+    [row] = run(source + "\nallow_partial_documents: true").rows
+    assert row["copy"] == "One\n\n[Page 2 has no readable text.]\n\nThree"
 
 
-def test_a_page_whose_contents_are_lost_is_warned_of(run, write):
-    start, _, end = pdf("One", "Two").rpartition(b"/Contents")
-    write("a.pdf", start + b"/Cont?nts" + end)
-    assert "no text on page 2 of 2, which may be blank or damaged" in run("input: a.pdf" + COPY).stderr
+def test_damage_inside_ascii85_is_noticed(text_of, monkeypatch):
+    monkeypatch.setattr("reportlab.rl_config.useA85", True)
+    whole = pdf("\n".join(f"Line {number}" for number in range(40)))
+    assert text_of(whole).endswith("Line 39")
+    at = whole.index(b"~>") - 60
+    with pytest.raises(Exception, match="damaged"):
+        text_of(whole[:at] + b"!!!!!" + whole[at + 5 :])
+
+
+def test_a_lost_page_fails_and_a_blank_one_does_not(text_of):
+    def logo(canvas):
+        canvas.scale(0.1, 0.1)
+        scan(canvas)
+
+    whole = pdf("One", "", logo, "Two")
+    assert text_of(whole) == "One\n\nTwo"
+    start, end = whole.rindex(b" 0 obj"), whole.rindex(b"endobj")
+    with pytest.raises(Exception, match=r"damaged: the contents of .*4 are lost"):
+        text_of(whole[:start] + bytes(end - start) + whole[end:])
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        "input: {path: '*.pdf', where: \"'One' in text\"}\nsteps: {copy: {value: path}}",
+        "input: {path: '*.pdf', unique: text}\nsteps: {copy: {value: path}}",
+        "input: {path: '*.pdf', keep: [path, text]}\nsteps: {copy: {value: path}}",
+        "input: {path: '*.pdf', group_by: text}\nsteps: {copy: {value: count}}",
+        "input: '*.pdf'\nthen: [{steps: {copy: {value: text}}}]",
+        "input: '*.pdf'\nthen: [{input: {group_by: []}, steps: {text: {value: 'rows[0].text'}}}]",
+        "input: {path: '*.pdf', group_by: []}\n"
+        "steps: {text: {value: \"rows | map(attribute='text') | join\"}}",
+    ],
+)
+def test_a_glob_gives_text_wherever_it_is_named(run, write, job):
+    write("a.pdf", pdf("One"))
+    result = run(job)
+    assert [row["text"] for row in result.rows] == ["One"], result.stderr
 
 
 def test_a_missing_extra_is_named_before_any_row(run, write, monkeypatch):
@@ -128,6 +173,15 @@ class TestAParserThatGoesWrong:
         del reader
         assert set(psutil.Process().children()) <= before
 
+    def test_a_document_past_the_memory_limit_costs_only_itself(self, text_of):
+        with pytest.raises(Exception, match="more than 1,024 MB"):
+            text_of(docx("<w:p/>" * 12_000_000))
+        assert text_of(docx(paragraph("Next"))) == "Next"
+
+    def test_a_text_past_the_limit_is_refused(self, text_of):
+        with pytest.raises(Exception, match="larger than the limit of 32 MB"):
+            text_of(docx(paragraph("x" * limits.MB) * 32))
+
     def test_a_stream_that_unpacks_too_far_is_refused(self, text_of):
         packer = zlib.compressobj(1)
         packed = b"".join(packer.compress(bytes(limits.MB)) for _ in range(257)) + packer.flush()
@@ -148,6 +202,38 @@ def test_pdf_columns_ligatures_and_hyphens(text_of):
     )
 
 
+def test_pdf_text_that_is_stored_out_of_order_is_put_in_its_place(text_of):
+    def page(canvas):
+        canvas.setFont("Vera", 10)
+        canvas.drawString(330, 100, "Footer")
+        column(canvas, 72, "Left one\nLeft two")
+        column(canvas, 320, "Right one\nRight two")
+        canvas.drawString(72, 740, "Header")
+
+    assert text_of(pdf(page)) == "Header\nLeft one\nLeft two\nRight one\nRight two\nFooter"
+
+
+def test_pages_that_a_browser_printed(browser_page, text_of):
+    def printed(html):
+        browser_page.set_content(html)
+        return browser_page.pdf()
+
+    prose = " ".join(f"The first office of floor {n} is efficient." for n in range(12))
+    pages = {
+        f'<p style="columns: 2; text-align: justify">{prose}': prose,
+        '<p style="position: relative">One<p>Do <b style="position: relative">not</b> pay': "One Do not pay",
+        "<p>It holds 10<sup>3</sup> m<sup>2</sup>.": "It holds 10³ m².",
+        "<p dir=rtl>مرحبا بالعالم": "مرحبا بالعالم",
+    }
+    assert [" ".join(text_of(printed(html)).split()) for html in pages] == list(pages.values())
+
+    start, _, end = printed(f"<p>{prose}<p><b>Payment is due within ninety days</b>").rpartition(
+        b"/ToUnicode"
+    )
+    with pytest.raises(Exception, match="garbled"):
+        text_of(start + b"/NoUnicode" + end)
+
+
 def test_a_pdf_that_only_forbids_changes_is_read(text_of):
     from reportlab.lib.pdfencrypt import StandardEncryption
 
@@ -156,10 +242,11 @@ def test_a_pdf_that_only_forbids_changes_is_read(text_of):
 
 def test_what_was_typed_into_a_pdf_form_is_read(text_of):
     def page(canvas):
-        column(canvas, 72, "Town:")
-        canvas.acroForm.textfield(name="town", value="Leeds", x=150, y=690, height=20)
+        column(canvas, 72, "Town:\n\nName:")
+        canvas.acroForm.textfield(name="town", value="Leeds", x=150, y=693, height=20)
+        canvas.acroForm.textfield(name="name", value="A B", x=150, y=665, height=20)
 
-    assert text_of(pdf(page)).split() == ["Town:", "Leeds"]
+    assert text_of(pdf(page)) == "Town: Leeds\nName: A B"
 
 
 def test_docx_tracked_changes_are_accepted(text_of):

@@ -36,6 +36,8 @@ class Source(Struct, frozen=True):
     encoding: str | None = None
     delimiter: str | None = None
     sheet: str | None = None
+    allow_partial: bool = False
+    """A document may have a note in place of a page that cannot be read."""
 
 
 def refuse_binary(start: bytes, source: Source) -> None:

@@ -58,6 +58,10 @@ class Config(Struct):
         """The entries of a top-level mapping whose shape is right."""
         return _sound_entries(self.document, key)
 
+    @property
+    def allows_partial_documents(self) -> bool:
+        return self.document.data.get("allow_partial_documents") is True
+
     def of_later_phases(self) -> list[Config]:
         count = len(then) if isinstance(then := self.document.data.get("then"), list) else 0
         return [replace(self, document=self.document.of_phase(index)) for index in range(count)]
@@ -255,4 +259,6 @@ def load_file(name: str, config: Config) -> Any:
     check_exists(path)
     if path.stat().st_size > limits.SMALL_FILE_BYTES:
         raise UsageError(f"{path} is larger than {limits.SMALL_FILE_BYTES // limits.MB} MB")
-    return reader_for(path, config.plugins).load(Source(path, str(path)))
+    return reader_for(path, config.plugins).load(
+        Source(path, str(path), allow_partial=config.allows_partial_documents)
+    )

@@ -39,6 +39,7 @@ class FolderTexts:
     def __init__(self, config: Config) -> None:
         self._folder = config.folder.resolve()
         self._store = config.store_folder.resolve()
+        self._allows_partial = config.allows_partial_documents
         self._readers = TextReaders(config.plugins)
         # Not the loop's own pool, which a slow document would keep from name look-ups.
         self._threads = ThreadPoolExecutor(_THREADS, "forge-read")
@@ -66,4 +67,4 @@ class FolderTexts:
                 f" For the file that a column names, write {{{{ {name} }}}}." if name.isidentifier() else ""
             )
             raise UsageError(f"there is no file {shown}.{hint}")
-        return self._readers.of(path).text(Source(path, name))
+        return self._readers.of(path).text(Source(path, name, allow_partial=self._allows_partial))

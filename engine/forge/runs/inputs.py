@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 import shutil
 import sqlite3
 import sys
@@ -24,6 +25,7 @@ from forge.core.values import digest, is_too_deep
 from forge.pipeline.config import Config, check_exists, reader_for
 from forge.pipeline.model import InputSpec, Pipeline
 from forge.pipeline.names import columns_for
+from forge.pipeline.reshaping import ROWS
 from forge.pipeline.texts import TextReaders
 from forge.runs.datasets import SCHEME, Dataset
 from forge.runs.reshape import EARLIER_ERROR, Numbered, Reshaper, no_rows_left
@@ -160,7 +162,7 @@ def read_rows(spec: InputSpec, pipeline: Pipeline, scratch: Path) -> Iterator[Ro
             raise UsageError(
                 Problem("this glob gives a row for each file, with no delimiter or sheet", hint=hint)
             )
-        return _file_rows(spec, pipeline.config, with_text=not pipeline.names.isdisjoint(("text", "row")))
+        return _file_rows(spec, pipeline.config, with_text=_reads_text(pipeline))
     if spec.path == "-":
         path, name = scratch / "stdin.jsonl", "standard input"
         with path.open("wb") as copy:
@@ -179,7 +181,7 @@ def _dataset_rows(dataset: Dataset, spec: InputSpec, pipeline: Pipeline) -> Iter
         return _rows_in(dataset.files(), spec, pipeline)
     readers = TextReaders(pipeline.config.plugins)
     return (
-        {"path": name} | _text_row(readers.of(file), Source(file, name, spec.encoding))
+        {"path": name} | _text_row(readers.of(file), _source(file, name, spec, pipeline.config))
         for name, file in dataset.files()
     )
 
@@ -190,8 +192,12 @@ def _rows_in(files: Iterable[tuple[str, Path]], spec: InputSpec, pipeline: Pipel
     for name, path in files:
         if (format := spec.format or format_of(path)) not in readers:
             readers[format] = reader_for(Path(name), pipeline.config.plugins, format)
-        reader, source = readers[format], Source(path, name, spec.encoding, spec.delimiter, spec.sheet)
+        reader, source = readers[format], _source(path, name, spec, pipeline.config)
         yield from [_text_row(reader, source)] if reader.is_document else reader.rows(source)
+
+
+def _source(path: Path, name: str, spec: InputSpec, config: Config) -> Source:
+    return Source(path, name, spec.encoding, spec.delimiter, spec.sheet, config.allows_partial_documents)
 
 
 def _text_row(reader: UnpackingReader, source: Source) -> Row:
@@ -226,6 +232,14 @@ def _matches(spec: InputSpec) -> list[str]:
     return names
 
 
+def _reads_text(pipeline: Pipeline) -> bool:
+    """A glob may match images, so its files are read only on demand, as through a group's `rows`."""
+    if not pipeline.names.isdisjoint(("text", "row")):
+        return True
+    uses = (use for phase in pipeline.phases for use in (*phase.uses, *phase.input.reshaping.uses))
+    return ROWS in pipeline.names and any(re.search(r"""[.'"]text\b""", use.compiled.source) for use in uses)
+
+
 def _file_rows(spec: InputSpec, config: Config, *, with_text: bool) -> Iterator[Row]:
     home, readers = config.folder, TextReaders(config.plugins)
     for name in _matches(spec):
@@ -234,4 +248,4 @@ def _file_rows(spec: InputSpec, config: Config, *, with_text: bool) -> Iterator[
         if spec.folder != home and not Path(name).is_absolute():
             name = Path(os.path.relpath(file.parent.resolve() / file.name, home.resolve())).as_posix()
         row = {"path": name}
-        yield row | _text_row(readers.of(file), Source(file, str(file), spec.encoding)) if with_text else row
+        yield row | _text_row(readers.of(file), _source(file, str(file), spec, config)) if with_text else row

@@ -1,6 +1,5 @@
 """PDF and DOCX. Their parsers run in a child process, so that a crash or a hang costs one document."""
 
-import logging
 import os
 import subprocess
 import sys
@@ -48,8 +47,9 @@ class DocumentReader:
                 self._idle.append(parser)
         if reading.fault:
             raise refusal(source, None, reading.fault)
-        if reading.warning:
-            logging.getLogger("forge").warning("%s: %s", source.name, reading.warning)
+        if reading.lack and not source.allow_partial:
+            fix = "Run OCR on it, or set `allow_partial_documents: true` to read the rest."
+            raise refusal(source, None, reading.lack, fix)
         return reading.text
 
 

@@ -13,14 +13,13 @@ from docx.opc.package import OpcPackage
 from lxml import etree
 
 from forge import limits
-from forge_plugins.formats.documents.messages import Reading, Unreadable
+from forge_plugins.formats.documents.messages import RAISED, Reading, Unreadable
 from forge_plugins.formats.documents.numbering import Element, Numbering, attribute, value_at
 
 _OFFICE_97 = b"\xd0\xcf\x11\xe0"
 _LEFT_OUT = {"del", "moveFrom", "pPr", "rPr", "sdtPr", "rt"}
 _CHARACTERS = {"tab": "\t", "ptab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
 _EQUATION_PARTS = {"num": "({})/", "den": "({})", "sup": "^({})", "sub": "_({})", "rad": "√({})"}
-_RAISED = str.maketrans("0123456789+-\u2212", "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻")
 _PAGE_PICTURE = 15 * 20 * 360_000**2
 """The area of a picture that may be a scanned page: 15 by 20 cm, in Word's units."""
 _PICTURE_NOTE = "[A page-sized picture has no readable text.]"
@@ -37,10 +36,8 @@ def read(path: Path) -> Reading:
         )
     parts = [*document.margins("header"), body, *document.notes(), *document.margins("footer")]
     count = body.count(_PICTURE_NOTE)
-    warning = (
-        f"it has {count} page-sized picture{'s' * (count > 1)}, which may be scanned; the text says so there"
-    )
-    return Reading("\n\n".join(parts), warning if count else None)
+    lack = f"it has {count} page-sized picture{'s' * (count > 1)}, which may be scanned"
+    return Reading("\n\n".join(parts), lack if count else None)
 
 
 def _check_archive(path: Path) -> None:
@@ -66,7 +63,12 @@ def _is_on(element: Element, path: str) -> bool:
 
 
 def _parsed(xml: bytes) -> Element:
-    root = etree.fromstring(xml, etree.XMLParser(resolve_entities=False, huge_tree=True))
+    try:
+        root = etree.fromstring(xml, etree.XMLParser(resolve_entities=False, huge_tree=True))
+    except etree.XMLSyntaxError as error:
+        if error.code == etree.ErrorTypes.ERR_NO_MEMORY:
+            raise MemoryError from None
+        raise
     if root.getroottree().docinfo.doctype:
         raise Unreadable("it is damaged: it declares a DOCTYPE, which Word forbids")
     return root
@@ -166,7 +168,7 @@ class _Document:
         if name == "t":
             is_raised = value_at(element.getparent(), "{*}rPr/{*}vertAlign") == "superscript"
             text: str = element.text or ""
-            return text.translate(_RAISED) if is_raised else text
+            return text.translate(RAISED) if is_raised else text
         if name in _CHARACTERS:
             return _CHARACTERS[name]
         if name == "sym":
@@ -179,7 +181,7 @@ class _Document:
             return ""
         if name == "AlternateContent":
             return self._inline(_chosen(element), boxes)
-        if name == "inline" and _is_page_picture(element):
+        if name in ("inline", "anchor") and not _is_backdrop(element) and _is_page_picture(element):
             boxes.append(_PICTURE_NOTE)
         text = "".join([self._inline(child, boxes) for child in element])
         return _EQUATION_PARTS.get(name, "{}").format(text) if text else ""
@@ -187,6 +189,10 @@ class _Document:
 
 def _count(element: Element, path: str, default: int) -> int:
     return min(int(value_at(element, path) or default), 64)  # Word allows 63 columns.
+
+
+def _is_backdrop(drawing: Element) -> bool:
+    return drawing.get("behindDoc") in ("1", "true")
 
 
 def _is_page_picture(drawing: Element) -> bool:

@@ -2,6 +2,9 @@
 
 from msgspec import Struct
 
+RAISED = str.maketrans("0123456789+-\u2212", "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻")
+"""How every parser writes a superscript."""
+
 
 class Order(Struct, frozen=True):
     kind: str
@@ -13,7 +16,8 @@ class Order(Struct, frozen=True):
 
 class Reading(Struct, frozen=True):
     text: str = ""
-    warning: str | None = None
+    lack: str | None = None
+    """What the document shows and the text only has a note for."""
     fault: str | None = None
 
 
