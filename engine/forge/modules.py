@@ -35,6 +35,10 @@ def load_module(path: Path) -> ModuleType:
     return folder.load(path)
 
 
+def is_pipelines_own(module: str) -> bool:
+    return module.partition(".")[0] in _folders
+
+
 def helper_files(path: Path) -> list[Path]:
     """The files beside `path` that it may import, at any depth, whether or not it has done so yet."""
     files = [path]

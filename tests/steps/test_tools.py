@@ -1,6 +1,7 @@
 """Tools, through the command, on each dialect."""
 
 import json
+import textwrap
 
 import pytest
 
@@ -207,6 +208,13 @@ def test_an_edited_tool_runs_again_and_only_a_new_result_costs_a_call(ask, serve
     write("tools.py", TOOLS.replace("a + b", "a * b"))
     assert ask(step("add"), add_once).rows[0]["reply"] == "It is 6"
     assert len(server.calls) == 3
+
+
+def test_a_tool_runs_again_after_an_edit_to_a_file_that_it_imports(ask, write):
+    write("tools.py", "import sums\n" + textwrap.dedent(TOOLS).replace("a + b", "sums.of(a, b)"))
+    for sign, answer in ("+", "It is 5"), ("*", "It is 6"):
+        write("sums.py", f"def of(a, b): return a {sign} b")
+        assert ask(step("add"), add_once).rows[0]["reply"] == answer
 
 
 @pytest.mark.parametrize(("temperature", "distinct"), [(0, 1), (1, 3)])

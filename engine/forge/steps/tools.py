@@ -14,6 +14,7 @@ from forge.core.calls import AskOptions, Work
 from forge.core.chat import Message, Request, ToolCall, ToolSpec
 from forge.core.errors import CallError, ErrorCode, UsageError, suggest
 from forge.core.values import digest
+from forge.modules import helper_files, is_pipelines_own
 from forge.steps.context import Context
 from forge.templating.values import as_text
 
@@ -42,14 +43,20 @@ class FunctionTool:
         except (TypeError, NameError, ValueError) as error:
             raise UsageError(f"the tool '{name}' has no usable signature: {error}") from None
         self.spec = ToolSpec(name, inspect.getdoc(function) or "", parameters)
-        code = getattr(inspect.unwrap(function), "__code__", None)
-        file = Path(code.co_filename if code else "")
-        self.version = digest(file.read_bytes()) if file.is_file() else b""
+        self.version = _version_of(inspect.unwrap(function))
 
     async def run(self, arguments: str, context: Context) -> Message:
         checked = msgspec.json.decode(arguments.strip() or "{}", type=self._arguments)
         result = await context.call(self._function, **msgspec.structs.asdict(checked))
         return Message("tool", as_text(msgspec.to_builtins(result)))
+
+
+def _version_of(function: Callable[..., Any]) -> bytes:
+    code = getattr(function, "__code__", None)
+    if code is None or not (file := Path(code.co_filename)).is_file():
+        return b""
+    helpers = helper_files(file) if is_pipelines_own(function.__module__ or "") else []
+    return digest(b"\0".join(each.read_bytes() for each in (file, *helpers)))
 
 
 def _arguments_of(function: Callable[..., Any]) -> type[msgspec.Struct]:
