@@ -317,3 +317,14 @@ def test_docx_clauses_keep_their_numbers(text_of):
     )
     labels = text_of(docx(body, numbering=numbering)).split()[::2]
     assert labels == ["I.", "I(a)", "-", "I(b)", "II.", "II(a)", "IX.", "X."]
+
+
+def test_docx_struck_text_is_marked(text_of):
+    struck = (text_run(digit, "<w:strike/>") for digit in "10")
+    assert text_of(docx(paragraph("Pay ", *struck, "20"))) == "Pay ~~10~~20"
+
+
+def test_a_glob_passes_over_the_lock_of_an_open_document(run, write):
+    write("d/a.docx", docx(paragraph("One")))
+    write("d/~$a.docx", bytes(162))
+    assert [row["copy"] for row in run("input: d/*.docx" + COPY).rows] == ["One"]

@@ -83,3 +83,16 @@ def test_output_is_compressed_and_serves_as_a_baseline(run, write, tmp_path, suf
     assert "compressed already" in run(text, None, "-o", f"out.xlsx.{suffix}").stderr
     run("input: in.jsonl\nsteps: {copy: {value: 1 / 0}}", None, "-o", f"bad.csv.{suffix}")
     assert b"failed" in library.decompress((tmp_path / f"bad.partial.csv.{suffix}").read_bytes())
+
+
+def test_joined_files_that_each_have_a_bom(run, write):
+    write("in.jsonl.gz", gzip.compress(b"\xef\xbb\xbf" + A) * 2)
+    assert copies(run("input: in.jsonl.gz" + COPY)) == ["a", "a"]
+    write("in.csv.gz", gzip.compress("id,text\n1,a\n".encode("utf-8-sig")) * 2)
+    assert "repeats the header" in run("input: in.csv.gz" + COPY).stderr
+
+
+def test_a_long_window_is_named(run, write):
+    packer = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 28})
+    write("in.jsonl.zst", packer.compress(A) + packer.flush())
+    assert "--long=31" in run("input: in.jsonl.zst" + COPY).stderr

@@ -88,6 +88,10 @@ def _pieces(packed: BinaryIO, source: Source, most: int | None) -> Iterator[byte
                 raise refusal("the file is cut off", "Download or copy it again.") from None
             except Exception as error:  # Each library has its own class.
                 hint = f"If it is not compressed, take {packing} off its name."
+                if "too much memory" in str(error):
+                    raise refusal(
+                        "it was packed with --long", "Unpack it with `zstd -d --long=31`."
+                    ) from None
                 raise refusal(f"it is damaged, or not {_NAMES[packing.lower()]}: {error}", hint) from None
             if not piece:
                 return

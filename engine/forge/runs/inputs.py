@@ -226,6 +226,9 @@ def _is_glob(spec: InputSpec) -> bool:
 
 def _matches(spec: InputSpec) -> list[str]:
     found = glob.glob(spec.path or "", root_dir=spec.folder, recursive=True)
+    found = [
+        name for name in found if not Path(name).name.startswith("~$")
+    ]  # Office's locks, which it hides.
     names = sorted(Path(name).as_posix() for name in found if (spec.folder / name).is_file())
     if not names:
         raise UsageError(f"no file matches {spec.folder / (spec.path or '')}")

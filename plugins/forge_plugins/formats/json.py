@@ -34,7 +34,7 @@ class JsonlWriter:
 def _values(source: Source) -> Iterator[tuple[int, Any]]:
     parser = _JsonParser()
     for number, line in filled_lines(source):
-        text = line.strip()
+        text = line.removeprefix("\ufeff").strip()  # Files that were joined keep the BOM of each.
         try:
             value, end = parser.value_at(text, 0)
         except _PARSE_ERRORS as error:

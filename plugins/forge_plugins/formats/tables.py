@@ -57,7 +57,11 @@ class Header:
 
     def row(self, line: int, cells: list[Any]) -> Row:
         """`cells` must reach the last named column."""
-        if self.width > 1 and cells == self.cells:
+        # Files that were joined keep the BOM of each.
+        has_bom = type(cells[0]) is str and cells[0].startswith("\ufeff")
+        if (self.width > 1 and cells == self.cells) or (
+            has_bom and [cells[0][1:].strip('"'), *cells[1:]] == self.cells
+        ):
             raise refusal(self._source, line, "this row repeats the header", "Delete it.")
         if self._is_numbered and cells[0] in _TOTALS:
             raise refusal(self._source, line, "this row looks like a total, not data", "Delete it.")

@@ -18,6 +18,7 @@ from forge_plugins.formats.documents.numbering import Element, Numbering, attrib
 
 _OFFICE_97 = b"\xd0\xcf\x11\xe0"
 _LEFT_OUT = {"del", "moveFrom", "pPr", "rPr", "sdtPr", "rt"}
+_STRUCK = ("{*}rPr/{*}strike", "{*}rPr/{*}dstrike")
 _CHARACTERS = {"tab": "\t", "ptab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
 _EQUATION_PARTS = {"num": "({})/", "den": "({})", "sup": "^({})", "sub": "_({})", "rad": "√({})"}
 _PAGE_PICTURE = 15 * 20 * 360_000**2
@@ -168,6 +169,8 @@ class _Document:
         if name == "t":
             is_raised = value_at(element.getparent(), "{*}rPr/{*}vertAlign") == "superscript"
             text: str = element.text or ""
+            if text.strip() and any(_is_on(element.getparent(), each) for each in _STRUCK):
+                text = f"~~{text}~~"
             return text.translate(RAISED) if is_raised else text
         if name in _CHARACTERS:
             return _CHARACTERS[name]
@@ -184,6 +187,8 @@ class _Document:
         if name in ("inline", "anchor") and not _is_backdrop(element) and _is_page_picture(element):
             boxes.append(_PICTURE_NOTE)
         text = "".join([self._inline(child, boxes) for child in element])
+        if name == "p":
+            text = re.sub("(?<!~)~~~~(?!~)", "", text)  # Word splits a passage into runs at will.
         return _EQUATION_PARTS.get(name, "{}").format(text) if text else ""
 
 
