@@ -58,7 +58,7 @@ CASES = [
         {"answer": {"prompt": "{{ n }}", "images": ["image.png"]}},
         "--delay=2 --slots=32",
     ),
-    Case("Vectors of 384 numbers", 20_000, {"vector": {"embed": "{{ n }} {{ text }}"}}, ""),
+    Case("Vectors of 384 numbers", 20_000, {"vector": {"embed": "{{ n }} {{ text }}", "model": MODEL}}, ""),
     Case("--batch, short rows", 60_000, ASK, None),
     Case("--batch, prompts of 20 KB", 6000, ASK, None, 20 * KB),
 ]

@@ -78,3 +78,9 @@ def test_a_thousand_calls_are_held_in_flight_when_asked_for(run, fake_server):
     server = fake_server(answer_together)
     run(server, ECHO, 1100, max_concurrent=1000, timeout={"connect": 60, "total": 60}, retries=0)
     assert (server.peak_in_flight, len(server.calls)) == (1000, 1100)
+
+
+def test_a_second_call_goes_once_the_first_begins_to_stream(run, fake_server):
+    server = fake_server(Answer("one two three four five six", token_delay=0.3))
+    run(server, ECHO, 2)
+    assert server.peak_in_flight == 2
