@@ -157,9 +157,9 @@ def test_a_terminal_shows_the_wait_for_rpm(pipeline, fake_server, spawn_forge, f
     assert process.wait(60) == 130
     os.close(screen)
     if format == "json":
-        assert b"\x1b" not in seen
+        assert b"\r" not in seen.replace(b"\r\n", b"")
     else:
-        assert seen.rindex(b"\x1b[?25h") > seen.rindex(b"\x1b[?25l"), "the cursor is shown again"
+        assert b"1/2 rows," not in seen[seen.rindex(b"     \r") :], "the bar is erased"
 
 
 def test_the_metrics_port_serves_a_run_under_way(pipeline, fake_server, spawn_forge, wait_until):

@@ -159,3 +159,36 @@ def test_a_terminal_gets_a_progress_bar(pipeline, fake_server, spawn_forge):
     assert b"1/2 rows" in seen
     assert process.wait(60) == 0
     os.close(screen)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+def test_the_bar_leaves_no_trace_among_what_a_step_prints(write, spawn_forge, tmp_path):
+    import pty
+
+    write(
+        "talk.py",
+        "import os, time\n"
+        "def talk():\n"
+        "    while not os.path.exists('drawn'):\n"
+        "        time.sleep(0.01)\n"
+        "    print('Hi')\n",
+    )
+    write("pipeline.yaml", "steps: {said: {uses: python, with: {function: 'talk.py:talk'}}}")
+    screen, terminal = pty.openpty()
+    process = spawn_forge("run", "pipeline.yaml", "-o", "rows.jsonl", stderr=terminal)
+    os.close(terminal)
+    seen = b""
+    while b"Wrote" not in seen:
+        seen += os.read(screen, 4096)
+        if b"0/1 rows" in seen:
+            (tmp_path / "drawn").touch()
+    assert process.wait(60) == 0
+    os.close(screen)
+    lines = []
+    for written in seen.decode().split("\r\n"):
+        line = ""
+        for part in written.split("\r"):
+            line = part + line[len(part) :]
+        lines.append(line.rstrip())
+    assert lines[0] == "Hi"
+    assert "0/1 rows" not in "".join(lines)

@@ -2,9 +2,13 @@
 
 import asyncio
 import logging
+import os
 import sys
+import threading
 import time
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from datetime import timedelta
+from typing import Any, TextIO
 
 from forge.call.scope import ScopeStatus
 from forge.commands.logs import logs_as_json
@@ -13,6 +17,45 @@ from forge.core.text import printable
 from forge.runs.execution import Execution
 
 log = logging.getLogger("forge")
+
+_BAR_WIDTH = 20
+
+
+class _Terminal:
+    """Stands in for standard error, and takes the bar away before anything else is written."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._drawn = 0
+        self._is_mid_line = False
+        self._lock = threading.RLock()  # Python steps print from threads.
+
+    def draw(self, share: float, figures: str) -> None:
+        full, empty = "█░" if self._stream.encoding.lower().startswith("utf") else "#-"
+        bar = (full * int(share * _BAR_WIDTH)).ljust(_BAR_WIDTH, empty)
+        with self._lock, suppress(OSError):
+            if not self._is_mid_line:
+                # A line that wrapped could not be written over.
+                room = (os.get_terminal_size(self._stream.fileno()).columns or 80) - 1
+                line = f"{bar} {figures}" if len(bar) + len(figures) < room else figures[:room]
+                self._stream.write(f"\r{line.ljust(min(self._drawn, room))}\r")
+                self._drawn = len(line)
+
+    def erase(self) -> None:
+        with self._lock, suppress(OSError):
+            if self._drawn:
+                self._stream.write(" " * self._drawn + "\r")
+                self._drawn = 0
+
+    def write(self, text: str) -> int:
+        with self._lock:
+            if text:
+                self.erase()
+                self._is_mid_line = not text.endswith("\n")
+            return self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 class Progress:
@@ -39,23 +82,16 @@ class Progress:
 
     async def _bar(self) -> None:
         await self._tick()
-        from rich import console, progress
-
-        columns = progress.BarColumn(24), progress.TextColumn("{task.description}", markup=False)
-        screen = console.Console(stderr=True)
-        with progress.Progress(
-            *columns, console=screen, auto_refresh=False, transient=True, redirect_stdout=False
-        ) as bar:
-            rows = bar.add_task("", total=self._execution.phase.size)
-            while True:
-                bar.update(
-                    rows,
-                    total=self._execution.phase.size,
-                    completed=self._execution.tally.done,
-                    description=self._figures(),
-                    refresh=True,
-                )
-                await self._tick()
+        terminal: Any = _Terminal(sys.stderr)
+        # While a run lasts, what its code prints goes to standard error.
+        with redirect_stderr(terminal), redirect_stdout(terminal):
+            try:
+                while True:
+                    share = self._execution.tally.done / max(self._execution.phase.size, 1)
+                    terminal.draw(min(share, 1), self._figures())
+                    await self._tick()
+            finally:
+                terminal.erase()
 
     async def _tick(self) -> None:
         before = self._work_done()
