@@ -12,6 +12,8 @@ from forge.core import limits
 from forge.core.errors import Problem, UsageError, suggest
 
 _encode = json.Encoder().encode
+canonical_json = json.Encoder(order="sorted").encode
+"""Equal for equal values, whatever the order of their keys."""
 
 
 def digest(value: Any) -> bytes:

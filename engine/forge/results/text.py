@@ -4,11 +4,10 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from msgspec import json
-
 from forge.core.figures import ALPHA, CheckResult, Comparison, Flip, Overlap, Rate, ScoreChange, ScoreResult
 from forge.core.summary import Cause, Combination, Summary
 from forge.core.text import counted, one_line
+from forge.core.values import canonical_json
 from forge.templating.values import as_text
 
 
@@ -26,9 +25,8 @@ def combination_finder(matrices: list[dict[str, Any]]) -> Callable[[dict[str, An
     """From a row's `_forge.matrix` to its index. They are compared as JSON, where true is not 1."""
     if len(matrices) == 1:
         return lambda _: 0
-    encode = json.Encoder(order="sorted").encode
-    indexes = {encode(matrix): index for index, matrix in enumerate(matrices)}
-    return lambda matrix: indexes[encode(matrix)]
+    indexes = {canonical_json(matrix): index for index, matrix in enumerate(matrices)}
+    return lambda matrix: indexes[canonical_json(matrix)]
 
 
 def in_combination(matrix: dict[str, Any]) -> str:

@@ -15,6 +15,7 @@ from forge.core import limits
 from forge.core.errors import CallError, Problem, UsageError, suggest
 from forge.core.formats import Row
 from forge.core.summary import RowFlow
+from forge.core.values import canonical_json
 from forge.pipeline.names import ROW, columns_for, two_meanings
 from forge.pipeline.reshaping import COUNT, ROWS, Reshaping
 from forge.runs.scoring import reader_of
@@ -33,7 +34,6 @@ Numbered = tuple[int, Row]
 _MOST_SORT_KEYS = 16
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 _encode, _decode = json.Encoder().encode, json.Decoder().decode
-_encode_sorted = json.Encoder(order="sorted").encode
 
 
 def no_rows_left(flow: RowFlow, where: str = "") -> str:
@@ -306,8 +306,8 @@ class _NamedColumns:
 
 def _mark(value: Any) -> bytes:
     """Equal for equal values, whatever the order of their keys, and for 1 and 1.0."""
-    if b".0" in (text := _encode_sorted(value)):
-        text = _encode_sorted(json.Decoder(float_hook=_whole_if_possible).decode(text))
+    if b".0" in (text := canonical_json(value)):
+        text = canonical_json(json.Decoder(float_hook=_whole_if_possible).decode(text))
     return sha256(text).digest()[:16]
 
 

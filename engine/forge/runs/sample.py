@@ -4,12 +4,9 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import closing
 
-from msgspec import json
-
 from forge.core.formats import RowFile
+from forge.core.values import canonical_json
 from forge.store.scratch import Occurrences, scratch_db
-
-_encode = json.Encoder(order="sorted").encode
 
 
 class Sample:
@@ -44,7 +41,9 @@ class Sample:
             for number, row in enumerate(self.whole, 1):
                 value = row.get(key) if key else None
                 # A key is hashed as text, so that a CSV file and its JSONL twin give the same sample.
-                name = _encode(row if value in (None, "") else str(value) if type(value) is int else value)
+                name = canonical_json(
+                    row if value in (None, "") else str(value) if type(value) is int else value
+                )
                 mark = hashlib.sha256(b"%d %b" % (self.seed, name)).digest()[:16]
                 # Equal rows are drawn apart: side by side they would not be a random sample.
                 nth = occurrences.count(mark)

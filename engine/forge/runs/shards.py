@@ -18,11 +18,10 @@ from forge.core.errors import Problem, UsageError
 from forge.core.formats import Row, RowFile
 from forge.core.settings import Ceilings, Endpoint, Settings
 from forge.core.summary import ModelUse, ShardNote, Summary
-from forge.core.values import digest
+from forge.core.values import canonical_json, digest
 from forge.pipeline.model import Pipeline
 from forge.runs.inputs import CheckedInput
 
-_encode = json.Encoder(order="sorted").encode
 if TYPE_CHECKING:
     from forge.runs.job import Job
 
@@ -45,7 +44,7 @@ class Shard(Struct, frozen=True):
     def owner(self, row: Row, key: str | None) -> int:
         """Goes by the row alone, so that adding or reordering rows moves no other."""
         value = row.get(key) if key else None
-        mark = hashlib.sha256(_encode(row if value in (None, "") else value)).digest()
+        mark = hashlib.sha256(canonical_json(row if value in (None, "") else value)).digest()
         return int.from_bytes(mark[:8]) % self.count + 1
 
     def file_beside(self, output: Path) -> Path:

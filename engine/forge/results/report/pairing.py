@@ -9,6 +9,7 @@ from msgspec import json
 
 from forge.core.figures import Comparison, Overlap
 from forge.core.summary import Summary
+from forge.core.values import canonical_json
 from forge.results.changes import SERVER_FAULTS, Changes
 from forge.results.report.index import Listing, RunIndex
 from forge.results.report.kept import KeptRun, Lines
@@ -24,7 +25,6 @@ FLIPS = {
     "new": "Only in this run",
 }
 """Those most worth a look come first."""
-_canonical = json.Encoder(order="sorted").encode
 _numbers = count()
 
 
@@ -74,7 +74,7 @@ class Pairing:
         return self._reader.read(*found, is_own=False) if found else None
 
     def _mark(self, matrix: dict[str, Any], cells: dict[str, Any]) -> bytes:
-        return sha256(_canonical([matrix, *map(cells.get, self.columns)])).digest()[:16]
+        return sha256(canonical_json([matrix, *map(cells.get, self.columns)])).digest()[:16]
 
     def _add_old(self, lines: Lines, first_id: int) -> None:
         db = self._index.db
@@ -153,8 +153,8 @@ class Pairing:
 
 def _partners(new: Summary, old: Summary) -> list[int]:
     """The one with the same values, or else the one in the same place, as when a prompt was edited."""
-    places = {_canonical(each.matrix): place for place, each in enumerate(old.combinations)}
+    places = {canonical_json(each.matrix): place for place, each in enumerate(old.combinations)}
     return [
-        places.get(_canonical(each.matrix), place % len(places))
+        places.get(canonical_json(each.matrix), place % len(places))
         for place, each in enumerate(new.combinations)
     ]
