@@ -9,6 +9,7 @@ from math import fsum
 from typing import Any
 
 from forge import Aggregate
+from forge_plugins.filters.common import json_key
 
 Totals = Mapping[Any, float]
 Pair = tuple[Any, Any]
@@ -80,21 +81,11 @@ def _of_labels(figure: Callable[[Totals], float]) -> Aggregate:
     return Aggregate(figure, ("labels",), _count_labels, coarsen=_without_strays)
 
 
-def _frozen(value: Any) -> Any:
-    """A JSON value that can be counted. Unlike in Python, true is not 1."""
-    if isinstance(value, dict):
-        return frozenset((key, _frozen(each)) for key, each in value.items())
-    if isinstance(value, list):
-        return tuple(map(_frozen, value))
-    return (bool, value) if isinstance(value, bool) else value
-
-
 def _shared(predicted: list[Any], expected: list[Any]) -> int:
-    if {*map(type, predicted), *map(type, expected)} <= {str} and len(unique := {*predicted}) == len(
-        predicted
-    ):
+    are_texts = {*map(type, predicted), *map(type, expected)} <= {str}
+    if are_texts and len(unique := {*predicted}) == len(predicted):
         return len(unique.intersection(expected))  # The usual case, several times faster.
-    return (Counter(map(_frozen, predicted)) & Counter(map(_frozen, expected))).total()
+    return (Counter(map(json_key, predicted)) & Counter(map(json_key, expected))).total()
 
 
 def _is_right(pair: Pair) -> bool:

@@ -5,9 +5,10 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct, json
+from msgspec import Meta, Struct
 
 from forge import Message, Problem, StepContext, StepSetup, UsageError, suggest
+from forge_plugins.filters.common import as_text
 
 
 class Options(Struct, forbid_unknown_fields=True):
@@ -164,7 +165,7 @@ def _task(options: Options) -> tuple[str | None, str, dict[str, Any]]:
 def _text(name: str, value: Any) -> str:
     if value is None:
         raise ValueError(f"the judge's '{name}' is null")
-    return value if isinstance(value, str) else json.encode(value).decode()
+    return as_text(value)
 
 
 def _escaped(text: str) -> str:

@@ -29,6 +29,7 @@ from forge import (
 )
 from forge_plugins.agent import prompts
 from forge_plugins.agent.prompts import Artifact, Plan, PlanStep, Status, plan_from
+from forge_plugins.filters.common import as_text
 
 
 def agent(setup: StepSetup) -> Step:
@@ -201,7 +202,7 @@ class AgentRun:
             if found["verdict"] != "failed":
                 return None
             emit("review-failed")
-            return f"the review found no result in the reply {prompts.as_text(content)[:200]!r}"
+            return f"the review found no result in the reply {as_text(content)[:200]!r}"
 
         step.mark("running")
         emit("step-started", plan=plan)

@@ -5,7 +5,9 @@ Rewording a prompt retires users' stored replies.
 
 from typing import Any, Literal
 
-from msgspec import Struct, json
+from msgspec import Struct
+
+from forge_plugins.filters.common import as_text
 
 # The plan and what its steps make, as they appear in the output and in events.
 
@@ -135,10 +137,6 @@ def _task(step: PlanStep) -> str:
 
 def _result(artifact: Artifact) -> str:
     return f"Result of step {artifact.number} ({artifact.title}):\n{as_text(artifact.content)}"
-
-
-def as_text(content: Any) -> str:
-    return content if isinstance(content, str) else json.encode(content).decode()
 
 
 def _joined(*paragraphs: str) -> str:

@@ -13,12 +13,14 @@ from msgspec import json
 
 from forge import compile_pattern, limits
 
-# Checks of what a filter is given.
-
 
 def shown(value: Any) -> str:
     text = json.encode(value).decode()
     return text if len(text) <= 60 else f"{text[:60]}…"
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.encode(value).decode()
 
 
 def require(kind: type[str] | type[list[Any]], value: Any, filter: str) -> None:

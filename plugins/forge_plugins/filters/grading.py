@@ -11,11 +11,7 @@ from typing import Any
 from msgspec import DecodeError, json
 
 from forge import is_too_deep, limits, suggest
-from forge_plugins.filters.common import json_key, matches, require, shown, takes_text
-
-
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.encode(value).decode()
+from forge_plugins.filters.common import as_text, json_key, matches, require, shown, takes_text
 
 
 def _require_count(value: Any, filter: str) -> None:
@@ -49,7 +45,7 @@ def satisfies(answer: Any, rules: Any) -> bool:
         raise TypeError("satisfies needs an answer, not null")
     if rules == []:
         raise ValueError("the list of rules is empty, so it checks nothing")
-    text = _as_text(answer)
+    text = as_text(answer)
     # Each is tried even after a miss, so that a bad rule is found whatever the answer.
     held = [_holds(text, rule) for rule in (rules if isinstance(rules, list) else [rules])]
     return all(held)
@@ -80,7 +76,7 @@ def _wanted(value: Any) -> str:
     """Empty text is in every answer, so it would check nothing."""
     if type(value) not in (str, int, float) or value == "":
         raise ValueError(f"it needs text or a number as its value, not {shown(value)}")
-    return _as_text(int(value) if isinstance(value, float) and value.is_integer() else value)
+    return as_text(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def _items(value: Any) -> list[str]:
@@ -106,7 +102,7 @@ def _split(text: str) -> list[str]:
 def _equals(text: str, value: Any) -> bool:
     if isinstance(value, dict | list):
         return _is_json(text) and json_key(fromjson(text)) == json_key(value)
-    return text == (_as_text(value) if value == "" or isinstance(value, bool) else _wanted(value))
+    return text == (as_text(value) if value == "" or isinstance(value, bool) else _wanted(value))
 
 
 def _is_json(text: str, value: Any = None) -> bool:
