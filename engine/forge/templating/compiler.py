@@ -36,7 +36,7 @@ def sole_expression(source: str) -> str | None:
     return match[1] if match else None
 
 
-class Compiled:
+class Compiled[T = Any]:
     def __init__(self, source: str, tree: nodes.Template, compiler: Compiler, is_condition: bool) -> None:
         sandbox, self._nested = compiler.sandbox, compiler.nested
         self.source = source
@@ -66,6 +66,12 @@ class Compiled:
         nested = self._nested
         return self.own_names.union(*(nested.compiled[text].own_names for text in nested.reached(self, {})))
 
+    def __call__(self, names: Names) -> T:
+        try:
+            return self._run(Rendering(self._sandbox, names, None, {}))  # type: ignore[arg-type]
+        except Exception as error:
+            raise self._failure(error) from None
+
     def within(self, outer: Rendering) -> Any:
         """Its value for the template that reads it, whose names and limits it shares."""
         outer.count(1)
@@ -78,7 +84,7 @@ class Compiled:
         finally:
             outer.passes = inner.passes
 
-    def _run(self, rendering: Rendering) -> Any:
+    def _run(self, rendering: Rendering) -> T:
         raise NotImplementedError
 
     def _failure(self, error: Exception) -> Exception:
@@ -91,24 +97,12 @@ class Compiled:
         return CallError(ErrorCode.TEMPLATE, f"{cause}, in `{source[:80]}{'…' if len(source) > 80 else ''}`")
 
 
-class Template(Compiled):
-    def __call__(self, names: Names) -> str:
-        try:
-            return self._run(Rendering(self._sandbox, names, None, {}))  # type: ignore[arg-type]
-        except Exception as error:
-            raise self._failure(error) from None
-
+class Template(Compiled[str]):
     def _run(self, rendering: Rendering) -> str:
         return joined(self._render(rendering))
 
 
 class Expression(Compiled):
-    def __call__(self, names: Names) -> Any:
-        try:
-            return self._run(Rendering(self._sandbox, names, None, {}))  # type: ignore[arg-type]
-        except Exception as error:
-            raise self._failure(error) from None
-
     def _run(self, rendering: Rendering) -> Any:
         for _ in self._render(rendering):
             pass
