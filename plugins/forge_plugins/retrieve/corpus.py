@@ -23,15 +23,14 @@ class Corpus:
     """A row's place counts from 0, and leaves out rows whose text is blank, which match nothing."""
 
     def __init__(self, pairs: Iterable[tuple[Row, Any]]) -> None:
-        self.db = sqlite3.connect(
-            "", check_same_thread=False
-        )  # A temporary file, once it outgrows its cache.
+        # A temporary file, once it outgrows its cache.
+        self.db = sqlite3.connect("", check_same_thread=False)
         self._lock = threading.Lock()
         weakref.finalize(self, self.db.close)
         self.db.execute("PRAGMA journal_mode = OFF")
-        self.db.execute("CREATE TABLE corpus (place INTEGER PRIMARY KEY, number, text, row)")
+        self.db.execute("CREATE TABLE corpus (place INTEGER PRIMARY KEY, text, row)")
         entries = ((place, *entry) for place, entry in enumerate(_checked(pairs)))
-        self.size = self.db.executemany("INSERT INTO corpus VALUES (?, ?, ?, ?)", entries).rowcount
+        self.size = self.db.executemany("INSERT INTO corpus VALUES (?, ?, ?)", entries).rowcount
         if self.size < 1:
             raise UsageError("the text of every row is blank")
 
@@ -40,10 +39,9 @@ class Corpus:
         with self._lock:
             return self.db.execute(query, values).fetchall()
 
-    def texts(self, start: int, count: int) -> dict[int, str]:
-        """By the row's number in the source."""
-        query = "SELECT number, text FROM corpus WHERE place >= ? ORDER BY place LIMIT ?"
-        return dict(self.select(query, start, count))
+    def texts(self, start: int, count: int) -> list[str]:
+        query = "SELECT text FROM corpus WHERE place >= ? ORDER BY place LIMIT ?"
+        return [text for (text,) in self.select(query, start, count)]
 
     def hits(self, scores: Iterable[tuple[int, float]]) -> list[Hit]:
         hits = []
@@ -53,7 +51,7 @@ class Corpus:
         return hits
 
 
-def _checked(pairs: Iterable[tuple[Row, Any]]) -> Iterator[tuple[int, str, bytes]]:
+def _checked(pairs: Iterable[tuple[Row, Any]]) -> Iterator[tuple[str, bytes]]:
     for number, (row, text) in enumerate(pairs, 1):
         if SCORE in row:
             hint = "Rename it, or leave it out with `keep`."
@@ -63,4 +61,4 @@ def _checked(pairs: Iterable[tuple[Row, Any]]) -> Iterator[tuple[int, str, bytes
         if not isinstance(text, str):
             raise UsageError(f"row {number}: `text` must give text, not {json.encode(text).decode()[:60]}")
         if text.strip():
-            yield number, text, json.encode(row)
+            yield text, json.encode(row)

@@ -55,7 +55,7 @@ class VectorIndex:
         while self._filled < self._corpus.size:
             texts = await context.call(self._corpus.texts, start=self._filled, count=_TEXTS_AT_ONCE)
             try:
-                vectors = await embed(context, list(texts.values()))
+                vectors = await embed(context, texts)
             except CallError as error:
                 if error.code not in (ErrorCode.BUDGET, ErrorCode.ABORTED):
                     error.message = f"cannot embed the corpus: {error.message}"
