@@ -29,7 +29,7 @@ from forge.core.summary import Summary
 from forge.pipeline.asking import check_one_reply, optional_fields
 from forge.pipeline.config import Config, read_config
 from forge.runs.execution import Execution
-from forge.runs.job import JobOptions, aside
+from forge.runs.job import JobOptions, opened_in_thread
 from forge.runs.outputs import Destinations, open_job_for
 from forge.runs.tasks import Tasks
 
@@ -102,7 +102,7 @@ async def arun(pipeline: AnyPath, rows: Rows | None = None, **options: Unpack[Ru
     )
     # Other rows must not replace the files that the pipeline's own input made.
     files = Destinations(own_files=rows is None, **paths)
-    async with aside(open_job_for(files, wanted)) as (job, to):
+    async with opened_in_thread(open_job_for(files, wanted)) as (job, to):
         fresh, batch = options.get("fresh", False), options.get("batch", False)
         execution = await asyncio.to_thread(Execution, job, to, fresh=fresh, batch=batch)
         return Result(await execution.run(), execution.rows)

@@ -50,7 +50,7 @@ def _count_labels(pairs: Sequence[Pair]) -> Totals:
     return totals
 
 
-def _without_strays(totals: Totals) -> Callable[[Pair], Pair]:
+def _merging_unexpected(totals: Totals) -> Callable[[Pair], Pair]:
     """Labels that are never expected all count the same."""
     return lambda key: key if ("expected", key[1]) in totals else ("predicted", None)
 
@@ -78,7 +78,7 @@ def _kappa(totals: Totals) -> float:
 
 
 def _of_labels(figure: Callable[[Totals], float]) -> Aggregate:
-    return Aggregate(figure, ("labels",), _count_labels, coarsen=_without_strays)
+    return Aggregate(figure, ("labels",), _count_labels, coarsen=_merging_unexpected)
 
 
 def _shared(predicted: list[Any], expected: list[Any]) -> int:

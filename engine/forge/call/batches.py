@@ -21,7 +21,7 @@ from forge.core.stages import Attempt, BatchApi, BatchDialect, Slot
 from forge.core.text import counted
 from forge.core.values import digest
 from forge.store.batches import BatchItem, BatchTable
-from forge.store.locks import turn
+from forge.store.locks import run_lock
 from forge.store.replies import Store
 
 log = logging.getLogger("forge")
@@ -57,10 +57,12 @@ class BatchTransport:
     @asynccontextmanager
     async def open(self, stopping: asyncio.Event) -> AsyncIterator[None]:
         self._scope.batches = self
-        rival = "Another run of this pipeline is tending its batches"
-        async with turn(self._store.file, ("batches", self._store.pipeline), rival, stopping) as has_turn:
-            self._has_turn = has_turn
-            if has_turn and self._table.tidy() and not self._submits:
+        holder = "Another run of this pipeline is tending its batches"
+        async with run_lock(
+            self._store.file, ("batches", self._store.pipeline), holder, stopping
+        ) as has_lock:
+            self._has_turn = has_lock
+            if has_lock and self._table.tidy() and not self._submits:
                 log.info(
                     "An earlier run left batches. Calls that are in them wait for them; the rest run live."
                 )
@@ -72,7 +74,7 @@ class BatchTransport:
                 for probe in self._probes.values():
                     probe.cancel()
                 await self._waves.aclose()
-                for batch in self._table.tidy() if has_turn else ():
+                for batch in self._table.tidy() if has_lock else ():
                     log.warning(
                         "Batch %s (%s) is left running. The next run that needs its replies collects them.",
                         batch.id or batch.name,

@@ -60,9 +60,9 @@ def _existing_store(config: Config) -> closing[Store]:
 
 
 def _say(lines: Iterable[str], config: Config) -> None:
-    from forge.runs.plan.text import harmless
+    from forge.runs.plan.text import safe_lines
 
-    click.echo("\n".join(harmless(lines, config.settings)).rstrip())
+    click.echo("\n".join(safe_lines(lines, config.settings)).rstrip())
 
 
 @click.group()
@@ -106,7 +106,7 @@ def show(row: int | None, phase: int, run_code: bool, **options: Any) -> None:
         transcript = Transcript(job, opened, runs_code=run_code)
         run_loop(transcript.replay.run(transcript, (phase - 1, row)))
         if not transcript.lines:
-            hint = transcript.replay.dead_end
+            hint = transcript.replay.cut_off_by
             raise UsageError(Problem(f"the stored replies give phase {phase} no row {row}", hint=hint))
         _say(transcript.lines, job.pipeline.config)
 
@@ -128,7 +128,7 @@ def prune(
     from forge.runs.job import JobOptions, open_job
     from forge.runs.plan import stored
     from forge.store.history import drop_copied_rows
-    from forge.store.prune import hold_alone
+    from forge.store.prune import lock_exclusively
 
     if not unused and older_than is None:
         raise UsageError("say what to drop: --unused, --older-than DAYS, or both")
@@ -140,7 +140,7 @@ def prune(
     config.document.raise_problems()
     with _existing_store(config) as opened:
         if not dry_run:
-            hold_alone(opened)
+            lock_exclusively(opened)
         keep: set[int] = set()
         if unused:
             with open_job(JobOptions(**options)) as job:

@@ -21,12 +21,12 @@ _PACKED_FORMATS = (b"PK\x03\x04", b"PAR1\x15")
 """They unpack in their turn, which would multiply the limit."""
 
 
-def packing_of(path: PurePath) -> str:
+def compression_suffix(path: PurePath) -> str:
     """`.gz`, `.zst`, or empty."""
     return path.suffix if path.suffix.lower() in _NAMES else ""
 
 
-def packing_by_content(path: Path) -> str:
+def compression_by_content(path: Path) -> str:
     """For a pipe, which has no name to go by."""
     with path.open("rb") as file:
         start = file.read(4)
@@ -34,7 +34,7 @@ def packing_by_content(path: Path) -> str:
 
 
 def unpacked_name[P: PurePath](path: P) -> P:
-    return path.with_suffix("") if packing_of(path) else path
+    return path.with_suffix("") if compression_suffix(path) else path
 
 
 def format_of(path: PurePath) -> str:
@@ -58,7 +58,7 @@ def _stream(file: BinaryIO, packing: str, mode: Literal["rb", "wb"]) -> Buffered
 @contextmanager
 def _unpacked(source: Source, most: int | None) -> Iterator[Source]:
     """The whole file is unpacked first, so that no row comes from one that is damaged further on."""
-    if not packing_of(source.path):
+    if not compression_suffix(source.path):
         yield source
         return
     with TemporaryDirectory(prefix="forge-") as folder:
@@ -77,7 +77,7 @@ def _pieces(packed: BinaryIO, source: Source, most: int | None) -> Iterator[byte
     def refusal(cause: str, hint: str | None = None) -> UsageError:
         return UsageError(Problem(cause, source.name, hint=hint))
 
-    packing, size = packing_of(source.path), 0
+    packing, size = compression_suffix(source.path), 0
     with _stream(packed, packing, "rb") as stream:
         while True:
             try:

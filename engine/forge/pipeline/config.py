@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from forge.core import limits
-from forge.core.compression import PackingWriter, UnpackingReader, format_of, packing_of
+from forge.core.compression import PackingWriter, UnpackingReader, compression_suffix, format_of
 from forge.core.errors import Problem, UsageError, suggest
 from forge.core.formats import Reader, Source, Writer
 from forge.core.settings import DEFAULT, Endpoint, McpServer, Settings, StageChoice
@@ -238,7 +238,7 @@ def writer_for(path: Path, plugins: Plugins) -> Writer:
     format = _format_of(path)
     with setting_up(f"the {format} writer"):
         writer: Writer = plugins.find("writers", format, "output format")()
-    if not (packing := packing_of(path)):
+    if not (packing := compression_suffix(path)):
         return writer
     if format in ("xlsx", "parquet"):
         raise UsageError(

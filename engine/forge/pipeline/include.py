@@ -21,7 +21,7 @@ class File(NamedTuple):
     environment: Environment
 
 
-class Home(NamedTuple):
+class EndpointOrigin(NamedTuple):
     """Where an endpoint was written, and how."""
 
     folder: Path
@@ -31,7 +31,7 @@ class Home(NamedTuple):
 
 def merge_includes(
     pipeline: File, unread: Collection[str], files_read: list[Path], *, keeps_apps: bool
-) -> dict[str, Home]:
+) -> dict[str, EndpointOrigin]:
     """Leaves the winning entries, expanded, in the pipeline's document. Gives each endpoint's home.
 
     The sections in `unread` are dropped, but for endpoints with `api: http` if `keeps_apps`, since a
@@ -42,7 +42,7 @@ def merge_includes(
     files = list(
         _with_includes(pipeline, {os.path.realpath(document.name): document.name}, set(), files_read)
     )
-    homes: dict[str, Home] = {}
+    homes: dict[str, EndpointOrigin] = {}
     for section in SHARED:
         for file in files if section in unread else ():
             given = file.document.data.pop(section, None)
@@ -61,7 +61,7 @@ def merge_includes(
                 document.place((section, name), file.document, (section, written))
                 merged[name] = expand(entry, (section, name), document)
                 if section == "endpoints":
-                    homes[name] = Home(file.folder, file.environment, entry)
+                    homes[name] = EndpointOrigin(file.folder, file.environment, entry)
         document.data[section] = merged
     for file in files[1:]:
         file.document.raise_problems()

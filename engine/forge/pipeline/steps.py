@@ -20,8 +20,8 @@ from forge.plugins import setting_up
 from forge.steps.answers import AnswerSchema
 from forge.steps.asker import ModelAsker
 from forge.steps.context import Context
+from forge.steps.external import AppEndpoint, StoredResults
 from forge.steps.node import Node
-from forge.steps.outside import AppEndpoint, StoredResults
 from forge.steps.prompt import PromptStep, ReadStep, ValueStep
 from forge.steps.reduce import ITEMS, ReduceStep
 from forge.steps.vectors import EmbedStep, ModelEmbedder, ModelReranker

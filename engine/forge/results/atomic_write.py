@@ -5,13 +5,13 @@ import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from forge.core.compression import packing_of, unpacked_name
+from forge.core.compression import compression_suffix, unpacked_name
 from forge.core.errors import Problem, SetupError, UsageError
 
 
 def partial_name(path: Path) -> Path:
     plain = unpacked_name(path)
-    return path.with_name(f"{plain.stem}.partial{plain.suffix}{packing_of(path)}")
+    return path.with_name(f"{plain.stem}.partial{plain.suffix}{compression_suffix(path)}")
 
 
 def check_targets(targets: Iterable[Path], sources: Iterable[Path]) -> None:

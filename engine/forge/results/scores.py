@@ -216,22 +216,22 @@ def add_scores(pipeline: Pipeline, rows: PairedRows, combinations: list[Combinat
         combination.scores = [scoring.result for scoring in scorings]
     if len(combinations) < 2:
         return []
-    contests = [
-        _Contest.of_score(score, [scorings[index] for scorings in sides], rows)
+    comparers = [
+        _Comparer.of_score(score, [scorings[index] for scorings in sides], rows)
         for index, score in enumerate(pipeline.scores)
         if not any(scorings[index].result.error for scorings in sides)
     ]
     for index, check in enumerate(pipeline.checks):
         rates = [each.checks[index].rate for each in combinations]
         ranks = {side: (True, rate) for side, rate in enumerate(rates) if rate is not None}
-        contests.append(_Contest(Measure(check.name, is_check=True), ranks, rows))
+        comparers.append(_Comparer(Measure(check.name, is_check=True), ranks, rows))
     for block in rows.blocks():
-        for contest in contests:
-            contest.add(block)
-    return [contrast for contest in contests for contrast in contest.contrasts(combinations)]
+        for comparer in comparers:
+            comparer.add(block)
+    return [contrast for comparer in comparers for contrast in comparer.contrasts(combinations)]
 
 
-class _Contest:
+class _Comparer:
     """One measure of the best combination against each other's."""
 
     def __init__(self, measure: Measure, ranks: dict[int, tuple[bool, float]], rows: PairedRows) -> None:
@@ -244,7 +244,7 @@ class _Contest:
         self._lower_is_better = False
 
     @classmethod
-    def of_score(cls, score: Score, scorings: list[_Scoring], rows: PairedRows) -> _Contest:
+    def of_score(cls, score: Score, scorings: list[_Scoring], rows: PairedRows) -> _Comparer:
         """A combination cannot win by failing its hard rows."""
         ranks = {
             side: (
@@ -254,9 +254,9 @@ class _Contest:
             for side, scoring in enumerate(scorings)
             if (result := scoring.result).value is not None
         }
-        contest = cls(scorings[0].measure, ranks, rows)
-        contest._scorings, contest._lower_is_better = scorings, score.lower_is_better
-        return contest
+        comparer = cls(scorings[0].measure, ranks, rows)
+        comparer._scorings, comparer._lower_is_better = scorings, score.lower_is_better
+        return comparer
 
     def add(self, block: list[list[Record]]) -> None:
         measure = self._measure

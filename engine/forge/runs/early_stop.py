@@ -18,7 +18,7 @@ from forge.results.tally import Tally
 from forge.results.text import every_row_note
 from forge.runs.baseline import Baseline
 from forge.runs.job import Job
-from forge.runs.margins import Facts, Gate, NotARate, Result, gates_of
+from forge.runs.margins import Facts, GateSums, NotARate, Result, sums_of_gates
 from forge.runs.sequential import ERROR, SumTest, round_ends
 from forge.store.scratch import scratch_db
 
@@ -26,7 +26,7 @@ log = logging.getLogger("forge")
 
 
 class _GateTest:
-    def __init__(self, gate: Gate, rows: int, error: float) -> None:
+    def __init__(self, gate: GateSums, rows: int, error: float) -> None:
         self.gate = gate
         self._tests = [(each, SumTest(rows, each.low, each.high, error)) for each in gate.margins]
 
@@ -63,7 +63,7 @@ class EarlyStop:
     def __init__(self, job: Job, baseline: Baseline | None) -> None:
         self._job = job
         self._baseline = baseline
-        if not (gates := list(gates_of(job, baseline))):
+        if not (gates := list(sums_of_gates(job, baseline))):
             hint = "Add a check, or a score with `min` or `max`. --sample N runs a part of the rows."
             raise UsageError(Problem("--until-decided needs a gate to decide", hint=hint))
         # A limit that no row can break cannot be decided wrongly, so it takes no part of the error.

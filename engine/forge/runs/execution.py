@@ -30,7 +30,7 @@ from forge.steps.concurrency import RowLimit, RowWindow
 from forge.steps.context import Session
 from forge.store.batches import BatchTable
 from forge.store.history import Counts, Recorder
-from forge.store.locks import turn
+from forge.store.locks import run_lock
 from forge.store.replies import RunKind, Store
 
 log = logging.getLogger("forge")
@@ -96,9 +96,9 @@ class Execution:
             store = stack.enter_context(closing(Store(config.store_folder, config.path)))
             if not self._scheduler.waits_for_batches and BatchTable(store).has_unfinished_batches():
                 raise UsageError("an earlier run left batches, which only a run without --ray can collect")
-            rival = "Another run of this pipeline is under way"
+            holder = "Another run of this pipeline is under way"
             await stack.enter_async_context(
-                turn(store.file, (store.pipeline, job.rivals()), rival, self._stopping)
+                run_lock(store.file, (store.pipeline, job.lock_key()), holder, self._stopping)
             )
             await stack.enter_async_context(
                 exposed(service.stages.metrics, self._metrics_port, self._to.metrics_file)

@@ -17,7 +17,7 @@ import msgspec
 from msgspec import Struct, field, json
 
 from forge.core import limits
-from forge.core.compression import UnpackingReader, format_of, packing_by_content
+from forge.core.compression import UnpackingReader, compression_by_content, format_of
 from forge.core.errors import NoRowsLeft, Problem, SetupError, UsageError, suggest
 from forge.core.formats import Row, RowFile, Source
 from forge.core.summary import RowFlow
@@ -167,7 +167,7 @@ def read_rows(spec: InputSpec, pipeline: Pipeline, scratch: Path) -> Iterator[Ro
         path, name = scratch / "stdin.jsonl", "standard input"
         with path.open("wb") as copy:
             shutil.copyfileobj(sys.stdin.buffer, copy)
-        path = path.rename(path.with_name(path.name + packing_by_content(path)))
+        path = path.rename(path.with_name(path.name + compression_by_content(path)))
     else:
         path = spec.folder / spec.path
         name = str(path)

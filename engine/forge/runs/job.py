@@ -211,7 +211,7 @@ class Job(Struct):
         variables = repr(sorted(options.variables.items()))
         return digest((source, variables, options.limit, str(options.shard), *draw))
 
-    def rivals(self) -> object:
+    def lock_key(self) -> object:
         """The same for runs that would buy the same replies."""
         options = self.options
         return (
@@ -294,7 +294,7 @@ def _later_job(options: JobOptions, pipeline: Pipeline, binding: Binding, parent
 
 
 @asynccontextmanager
-async def aside[T](opening: AbstractContextManager[T]) -> AsyncIterator[T]:
+async def opened_in_thread[T](opening: AbstractContextManager[T]) -> AsyncIterator[T]:
     """Opens a job without holding up the event loop."""
     with ExitStack() as stack:
         yield await asyncio.to_thread(stack.enter_context, opening)

@@ -31,7 +31,7 @@ class Margin(NamedTuple):
     high: float
 
 
-class Gate(NamedTuple):
+class GateSums(NamedTuple):
     name: str
     combination: int
     result: Callable[[Combination], Result | None]
@@ -39,7 +39,7 @@ class Gate(NamedTuple):
     """It holds if all do. With none, only every row can decide it."""
 
 
-def gates_of(job: Job, baseline: Baseline | None) -> Iterator[Gate]:
+def sums_of_gates(job: Job, baseline: Baseline | None) -> Iterator[GateSums]:
     count, checks = len(job.graphs), job.pipeline.checks
     old_rates: dict[tuple[int, str], Rate] = defaultdict(Rate)
     for place, old in enumerate(baseline.facts_for(job.items()) if baseline and checks else ()):
@@ -56,18 +56,20 @@ def gates_of(job: Job, baseline: Baseline | None) -> Iterator[Gate]:
 
 def _of_check(
     check: Check, index: int, result: Callable[[Combination], CheckResult], old: Rate | None
-) -> Iterator[Gate]:
+) -> Iterator[GateSums]:
     measure = Measure(check.name, is_check=True)
-    yield Gate(check.name, index, result, [_bound(measure, check.min_rate, 1)])
+    yield GateSums(check.name, index, result, [_bound(measure, check.min_rate, 1)])
     if old is not None:
         drop = check.max_drop
         margins = [] if drop == "chance" else [_fall(measure, drop, 1, old.rate or 0)]
-        yield Gate(f"{check.name} against the baseline", index, lambda each: result(each).baseline, margins)
+        yield GateSums(
+            f"{check.name} against the baseline", index, lambda each: result(each).baseline, margins
+        )
 
 
 def _of_score(
     score: Score, index: int, result: Callable[[Combination], ScoreResult], *, has_baseline: bool
-) -> Iterator[Gate]:
+) -> Iterator[GateSums]:
     def measure(sign: int) -> Measure:
         return Measure(score.name, score.aggregate, has_expected=score.expected is not None, failure=sign < 0)
 
@@ -75,11 +77,13 @@ def _of_score(
     limits = [(limit, sign) for limit, sign in ((score.min, 1), (score.max, -1)) if limit is not None]
     if limits:
         margins = [_bound(measure(sign), limit, sign) for limit, sign in limits if may_be_rate]
-        yield Gate(score.name, index, result, margins)
+        yield GateSums(score.name, index, result, margins)
     if has_baseline and (drop := score.max_drop) is not None:
         sign = -1 if score.lower_is_better else 1
         margins = [_fall(measure(sign), drop, sign)] if may_be_rate and drop != "chance" else []
-        yield Gate(f"{score.name} against the baseline", index, lambda each: result(each).baseline, margins)
+        yield GateSums(
+            f"{score.name} against the baseline", index, lambda each: result(each).baseline, margins
+        )
 
 
 def _bound(measure: Measure, limit: float, sign: int) -> Margin:

@@ -192,7 +192,7 @@ class ShardWriter:
         if output and output.suffix.lower() not in (".jsonl", ".ndjson"):
             hint = "Name it like rows.jsonl. `forge merge -o` writes the other formats."
             raise UsageError(Problem(f"a shard is written as JSONL, so it cannot be {output}", hint=hint))
-        self._spare_other_shards()
+        self._refuse_another_shards_file()
 
     def end(self, rows: RowFile, summary: Summary) -> None:
         footer = ShardFooter(
@@ -214,9 +214,9 @@ class ShardWriter:
         shutil.copyfile(rows.path, path)
         with path.open("ab") as file:
             file.write(self.line)
-        self._spare_other_shards()  # One may have finished meanwhile.
+        self._refuse_another_shards_file()  # One may have finished meanwhile.
 
-    def _spare_other_shards(self) -> None:
+    def _refuse_another_shards_file(self) -> None:
         footer = None
         if self._output is not None and self._output.is_file():
             with suppress(OSError), self._output.open("rb") as file:

@@ -15,7 +15,7 @@ from forge.pipeline.config import Config
 from forge.results.gates import verdict_of
 from forge.results.tally import Tally
 from forge.runs.execution import Execution
-from forge.runs.job import Job, JobOptions, aside, open_job
+from forge.runs.job import Job, JobOptions, open_job, opened_in_thread
 from forge.runs.outputs import Destinations
 from forge.runs.phases import Handover
 from forge.runs.scheduler import LocalScheduler, OrderedLines, RowQueue
@@ -62,7 +62,7 @@ class Tasks:
     @asynccontextmanager
     async def _job(self, task_id: str, inputs: Mapping[str, Any], host: CallScope) -> AsyncIterator[Job]:
         path = await asyncio.to_thread(self.find, task_id)
-        async with aside(open_job(JobOptions(path, [inputs], host=host.settings))) as job:
+        async with opened_in_thread(open_job(JobOptions(path, [inputs], host=host.settings))) as job:
             if job.size != 1 and not job.later:
                 raise UsageError(f"the task '{task_id}' makes {job.size} rows of one; a task gives one row")
             yield job

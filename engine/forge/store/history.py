@@ -23,7 +23,7 @@ VERSION = 2
 RECORD, SUMMARY = "record.json", "summary.json"
 VERSION_1_ROWS = "rows.jsonl"
 LOST_AFTER_SECONDS = 20
-_BEAT_SECONDS = 1
+_HEARTBEAT_SECONDS = 1
 
 
 class Counts(Struct):
@@ -102,14 +102,14 @@ def drop_copied_rows(store_folder: Path, pipeline: Path | None) -> None:
     for folder in _folders(store_folder):
         record = _read(folder)
         if pipeline is None or record is None or Path(record.pipeline).name == pipeline.name:
-            for file in _bulk_of(folder):
+            for file in _data_files(folder):
                 try:
                     file.unlink(missing_ok=True)
                 except OSError as error:
                     raise SetupError(f"cannot delete {file}: {error.strerror}") from None
 
 
-def _bulk_of(folder: Path) -> list[Path]:
+def _data_files(folder: Path) -> list[Path]:
     """The files that hold a run's rows and calls."""
     return list(folder.glob("*.jsonl*"))
 
@@ -118,7 +118,7 @@ def _make_room(store_folder: Path, newest: Path) -> None:
     """The oldest runs lose their rows and calls. The one that has just ended never does."""
     size = 0
     for folder in sorted(_folders(store_folder), key=lambda folder: folder != newest):
-        files = _bulk_of(folder)
+        files = _data_files(folder)
         size += sum(file.stat().st_size for file in files)
         for file in files if size > limits.RECORDED_BYTES and folder != newest else ():
             file.unlink(missing_ok=True)
@@ -143,10 +143,10 @@ class Recorder:
         self._count = count
         self._scrub = scrub
         self._over = threading.Event()
-        self._beats: threading.Thread | None = None
+        self._heartbeat: threading.Thread | None = None
 
     def begin(self, store_folder: Path, pipeline: Path | None, rows: int, marks: Sequence[str]) -> None:
-        with _harmless():
+        with _ignoring_errors():
             now, name = time.time(), str(pipeline.absolute()) if pipeline else ""
             self._record = RunRecord(
                 pipeline=name, rows=rows, started=now, updated=now, counts=Counts(), marks=list(marks)
@@ -156,56 +156,58 @@ class Recorder:
             self._folder.mkdir(mode=0o700, parents=True)
             self._save()
             # A thread, so that a run still shows life while it writes a large file.
-            beats = threading.Thread(target=self._beat, args=[store_folder], name="forge-record", daemon=True)
-            beats.start()
-            self._beats = beats
+            heartbeat = threading.Thread(
+                target=self._keep_saving, args=[store_folder], name="forge-record", daemon=True
+            )
+            heartbeat.start()
+            self._heartbeat = heartbeat
 
     def expect(self, rows: int) -> None:
         """A later phase has begun, which counts its own rows."""
-        if self._beats is not None:
+        if self._heartbeat is not None:
             self._record.rows = rows
 
     def finish(self, summary: Summary, files: Path, output: FileId | None) -> None:
         """Takes over what is in `files`, the folder of a RunFiles."""
-        if not self._stop_beating():
+        if not self._stop_heartbeat():
             return
         record = self._record
-        with _harmless():
+        with _ignoring_errors():
             for file in files.iterdir():
                 # A rename makes it appear whole, though the move may be a copy.
                 Path(shutil.move(file, self._folder / "moving.tmp")).replace(self._folder / file.name)
-        with _harmless():
+        with _ignoring_errors():
             (self._folder / "moving.tmp").unlink(missing_ok=True)
             _make_room(self._folder.parent.parent, self._folder)
-        with _harmless():
+        with _ignoring_errors():
             record.exit_code, record.output, record.rows_file = summary.exit_code, summary.output, output
             (self._folder / SUMMARY).write_bytes(json.encode(summary))
-        with _harmless():
+        with _ignoring_errors():
             self._save()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if self._stop_beating():
-            with _harmless():
+        if self._stop_heartbeat():
+            with _ignoring_errors():
                 self._record.error = self._scrub(str(error) or type(error).__name__)[:2000]
                 self._save()
 
-    def _stop_beating(self) -> bool:
-        beats, self._beats = self._beats, None
-        if beats is not None:
+    def _stop_heartbeat(self) -> bool:
+        heartbeat, self._heartbeat = self._heartbeat, None
+        if heartbeat is not None:
             self._over.set()
-            beats.join()
-        return beats is not None
+            heartbeat.join()
+        return heartbeat is not None
 
-    def _beat(self, store_folder: Path) -> None:
-        with _harmless():
+    def _keep_saving(self, store_folder: Path) -> None:
+        with _ignoring_errors():
             for folder in _folders(store_folder)[limits.RECORDED_RUNS :]:
                 if not ((record := _read(folder)) and record.is_live):
                     shutil.rmtree(folder, ignore_errors=True)
-        while not self._over.wait(_BEAT_SECONDS):
-            with _harmless():
+        while not self._over.wait(_HEARTBEAT_SECONDS):
+            with _ignoring_errors():
                 self._save()
 
     def _save(self) -> None:
@@ -216,7 +218,7 @@ class Recorder:
 
 
 @contextmanager
-def _harmless() -> Iterator[None]:
+def _ignoring_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:

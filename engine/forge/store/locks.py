@@ -16,12 +16,14 @@ _SECONDS_BETWEEN_TRIES = 0.1
 
 
 @asynccontextmanager
-async def turn(store: Database, name: object, rival: str, stopping: asyncio.Event) -> AsyncIterator[bool]:
+async def run_lock(
+    store: Database, name: object, holder: str, stopping: asyncio.Event
+) -> AsyncIterator[bool]:
     """Gives False if `stopping` was set before the lock was free."""
     file = store.path.with_name(f"{digest(name).hex()[:16]}.lock")
     with store.reporting("lock"):
         if not (lock := try_lock(file)):
-            log.info("%s; waiting for it to end, so that nothing is bought twice.", rival)
+            log.info("%s; waiting for it to end, so that nothing is bought twice.", holder)
         while not (lock or stopping.is_set()):
             await asyncio.sleep(_SECONDS_BETWEEN_TRIES)
             lock = try_lock(file)

@@ -44,7 +44,7 @@ def holdings(store: Store, by: str) -> list[Holding]:
     return list(map(Holding._make, store.file.read(query)))
 
 
-def hold_alone(store: Store) -> None:
+def lock_exclusively(store: Store) -> None:
     """Keep everyone else out until the store is closed. Any open connection to a WAL file prevents it."""
     try:
         store.file.connection.executescript(
@@ -57,11 +57,11 @@ def hold_alone(store: Store) -> None:
 
 def prune(store: Store, keep: Container[int], before: float, *, all_pipelines: bool, dry_run: bool) -> Pruned:
     """Drops the replies that were bought before that time, but for those whose id is in `keep`."""
-    doomed: list[int] = []
+    dropped: list[int] = []
     total = for_others = 0
 
     def delete(db: sqlite3.Connection) -> None:
-        db.executemany("DELETE FROM replies WHERE id = ?", zip(doomed))
+        db.executemany("DELETE FROM replies WHERE id = ?", zip(dropped))
         db.execute("DELETE FROM claims WHERE reply_id NOT IN (SELECT id FROM replies)")
 
     with store.file.reporting("prune"):
@@ -70,10 +70,10 @@ def prune(store: Store, keep: Container[int], before: float, *, all_pipelines: b
             total += 1
             if started < before and reply_id not in keep:
                 if all_pipelines or is_own:
-                    doomed.append(reply_id)
+                    dropped.append(reply_id)
                 else:
                     for_others += 1
-        if doomed and not dry_run:
+        if dropped and not dry_run:
             store.file.write(delete)
             store.file.connection.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
-    return Pruned(len(doomed), total, for_others)
+    return Pruned(len(dropped), total, for_others)

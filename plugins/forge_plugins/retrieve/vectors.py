@@ -38,14 +38,14 @@ class VectorIndex:
         self._matrix: NDArray[np.float32] = np.empty((0, 0), np.float32)
         self._filled = 0
         self._fault: CallError | None = None
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def search(self, context: StepContext, embed: Embedder, query: str, top: int) -> list[Hit]:
         if self._filled < self._corpus.size:
-            async with self._turn:
+            async with self._lock:
                 await self._fill(context, embed)
         vectors = await embed(context, [query])
-        async with self._turn:
+        async with self._lock:
             hits: list[Hit] = await context.call(self._best, vectors=vectors, top=top)
         return hits
 

@@ -24,7 +24,7 @@ _LETTER = regex.compile(r"\X")
 class WordIndex:
     def __init__(self, pairs: Iterable[tuple[Row, Any]]) -> None:
         self._corpus = Corpus(pairs)
-        self._turn = asyncio.Lock()  # Rows wait here, and not in threads that other steps need.
+        self._lock = asyncio.Lock()  # Rows wait here, and not in threads that other steps need.
         db = self._corpus.db
         db.create_function("spaced", 1, _spaced)
         db.execute(f"""CREATE VIRTUAL TABLE words USING fts5(text, content='', tokenize="{_TOKENIZER}")""")
@@ -32,7 +32,7 @@ class WordIndex:
         db.commit()
 
     async def search(self, context: StepContext, query: str, top: int) -> list[Hit]:
-        async with self._turn:
+        async with self._lock:
             hits: list[Hit] = await context.call(self._best, query=query, top=top)
         return hits
 

@@ -162,7 +162,7 @@ class Pages:
         answers: list[list[tuple[str, str]]] = [[] for _ in rows]
         for step in sorted(shown[:_PREVIEWED_STEPS], key=steps.index):
             texts = [_answer_text(row.cells.get(step)) for row in rows]
-            for own, part in zip(answers, wording.from_where_they_part(texts, _PREVIEW_CHARS), strict=True):
+            for own, part in zip(answers, wording.from_first_difference(texts, _PREVIEW_CHARS), strict=True):
                 own.append((step if len(shown) > 1 else "", part))
         return answers
 

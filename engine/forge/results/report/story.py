@@ -82,10 +82,10 @@ def story_of(
     old: ReadRow | None = None,
     old_index: RunIndex | None = None,
 ) -> Story:
-    return _Teller(allowance).story(index, row, old, old_index)
+    return _StoryBuilder(allowance).story(index, row, old, old_index)
 
 
-class _Teller:
+class _StoryBuilder:
     def __init__(self, allowance: int) -> None:
         self._allowance = allowance
         self._texts: list[Text] = []

@@ -46,7 +46,7 @@ def _shared_start(a: Sequence[str], b: Sequence[str]) -> int:
     return next((place for place, (one, other) in pairs if one != other), min(len(a), len(b)))
 
 
-def from_where_they_part(texts: list[str], width: int) -> list[str]:
+def from_first_difference(texts: list[str], width: int) -> list[str]:
     """Long texts often start alike, so they are cut to start just before they differ."""
     shared = texts[0][: _shared_start(min(texts), max(texts))]
     if len(set(texts)) > 1 and max(map(len, texts)) > width and (start := len(shared) - width // 4) > 0:
@@ -86,7 +86,7 @@ def with_short_matrices(summary: Summary) -> Summary:
         texts = list(dict.fromkeys(as_text(each.get(name)) for each in matrices))
         names = None
         if any(len(text) > _SHORT_VALUE_CHARS or not text.isprintable() for text in texts):
-            parts = enumerate(from_where_they_part(texts, _SHORT_VALUE_CHARS), 1)
+            parts = enumerate(from_first_difference(texts, _SHORT_VALUE_CHARS), 1)
             cleaned = (f"({number}) {''.join(filter(str.isprintable, part))}" for number, part in parts)
             names = dict(zip(texts, cleaned, strict=True))
         for matrix, shown in zip(matrices, short, strict=True):

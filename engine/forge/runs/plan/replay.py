@@ -71,7 +71,7 @@ class Replay:
         self.caller = StoredCaller(self, ReplyCache(store, RunKind(job.name()), weights, owners, on_use))
         self.left_out: list[dict[str, str]] = [{} for _ in job.phases]
         """For each phase: the kind of each step that is not run, as it is code that could do anything."""
-        self.dead_end: str | None = None
+        self.cut_off_by: str | None = None
         """Why a later phase had no rows to follow."""
         variants = [
             (each.binding.phase, variant) for each in job.phases for variant in each.pipeline.variants
@@ -100,7 +100,7 @@ class Replay:
                     try:
                         Handover(job, rows, following, skipped=skipped).run()
                     except UsageError as error:
-                        self.dead_end = f"phase {following.binding.phase + 1}: {error}"
+                        self.cut_off_by = f"phase {following.binding.phase + 1}: {error}"
                         return
                 self._follower = follower
                 async for _ in self._rows_of(phases[-1], session, only[1] if only else None):

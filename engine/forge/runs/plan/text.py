@@ -16,7 +16,7 @@ _NOT_SETTINGS = ("messages", "optional", "shared_prefix")
 
 def plan_lines(last: Planner) -> Iterator[str]:
     planners, count = [*last.earlier, last], len(last.replay.job.phases)
-    if last.replay.dead_end:
+    if last.replay.cut_off_by:
         planners.pop()
     for number, planner in enumerate(planners, 1):
         if count > 1:
@@ -27,8 +27,8 @@ def plan_lines(last: Planner) -> Iterator[str]:
             yield "These are lower bounds: some rows of an earlier phase could not be followed."
         yield from _phase_lines(planner)
         yield from [""] * (count > 1)
-    if last.replay.dead_end:
-        yield f"The plan ends here, as the next phase could not be followed:\n{last.replay.dead_end}"
+    if last.replay.cut_off_by:
+        yield f"The plan ends here, as the next phase could not be followed:\n{last.replay.cut_off_by}"
     if count > 1:
         yield from _figures(
             [("all phases", [(each, name) for each in planners for name in _asking(each)])], last
@@ -129,7 +129,7 @@ def _figures(totals: list[tuple[str, list[tuple[Planner, str]]]], budgeted: Plan
 
 def _is_lower_bound(planner: Planner, name: str) -> bool:
     lacks_rows = any(each.cut_short for each in planner.earlier[: planner.job.binding.phase])
-    return bool(name in planner.cut_short or planner.replay.dead_end or lacks_rows)
+    return bool(name in planner.cut_short or planner.replay.cut_off_by or lacks_rows)
 
 
 def _caveats(planner: Planner, plans: dict[str, StepPlan]) -> Iterator[str]:
@@ -170,7 +170,7 @@ def _run_caveats(planners: list[Planner]) -> Iterator[str]:
         yield "Tokens and cost are estimates. Retries, repairs and tool turns would add calls."
 
 
-def harmless(lines: Iterable[str], settings: Settings) -> Iterator[str]:
+def safe_lines(lines: Iterable[str], settings: Settings) -> Iterator[str]:
     """Without keys or control characters. What follows a line's first break is data, and is quoted.
 
     So no data starts a line, where it could pass for forge's own words or for a CI runner's command.

@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from msgspec import json
 
 from forge import Row, Source, limits, missing_extra
-from forge_plugins.formats.documents.messages import Order, Reading
+from forge_plugins.formats.documents.messages import ParseRequest, ParseResult
 from forge_plugins.formats.reading import refusal
 
 _MOST_PARSERS = min(4, os.process_cpu_count() or 1)
@@ -36,21 +36,21 @@ class DocumentReader:
 
     def text(self, source: Source) -> str:
         path = os.fsencode(source.path.absolute())
-        order = Order(self._kind, path, limits.DOCUMENT_SECONDS, limits.DOCUMENT_MEMORY_BYTES)
+        request = ParseRequest(self._kind, path, limits.DOCUMENT_SECONDS, limits.DOCUMENT_MEMORY_BYTES)
         with self._turns:
             try:
                 parser = self._idle.pop()
             except IndexError:
                 parser = _Parser()
-            reading = parser.read(order)
+            result = parser.read(request)
             if parser.is_running:
                 self._idle.append(parser)
-        if reading.fault:
-            raise refusal(source, None, reading.fault)
-        if reading.lack and not source.allow_partial:
+        if result.fault:
+            raise refusal(source, None, result.fault)
+        if result.lack and not source.allow_partial:
             fix = "Run OCR on it, or set `allow_partial_documents: true` to read the rest."
-            raise refusal(source, None, reading.lack, fix)
-        return reading.text
+            raise refusal(source, None, result.lack, fix)
+        return result.text
 
 
 pdf_reader = partial(DocumentReader, "pdf", "pypdfium2")
@@ -77,19 +77,19 @@ class _Parser:
     def is_running(self) -> bool:
         return self._stop.alive
 
-    def read(self, order: Order) -> Reading:
+    def read(self, request: ParseRequest) -> ParseResult:
         assert self._process.stdin and self._process.stdout
         started = time.monotonic()
         with suppress(OSError):
-            self._process.stdin.write(json.encode(order) + b"\n")
+            self._process.stdin.write(json.encode(request) + b"\n")
             self._process.stdin.flush()
             if (line := self._process.stdout.readline()).endswith(b"\n"):
-                return json.decode(line, type=Reading)
+                return json.decode(line, type=ParseResult)
         self._stop()
-        if time.monotonic() - started >= order.seconds:
-            return Reading(fault=f"reading it took longer than the limit of {order.seconds:g} s")
-        memory = f"{order.memory // limits.MB:,} MB"
-        return Reading(fault=f"its parser crashed: it is damaged, or needs more than {memory} of memory")
+        if time.monotonic() - started >= request.seconds:
+            return ParseResult(fault=f"reading it took longer than the limit of {request.seconds:g} s")
+        memory = f"{request.memory // limits.MB:,} MB"
+        return ParseResult(fault=f"its parser crashed: it is damaged, or needs more than {memory} of memory")
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:

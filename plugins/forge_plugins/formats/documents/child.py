@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec import json
 
 from forge import limits
-from forge_plugins.formats.documents.messages import Order, Reading, Unreadable
+from forge_plugins.formats.documents.messages import ParseRequest, ParseResult, Unreadable
 
 
 def _limit_memory(size: int) -> None:
@@ -22,27 +22,29 @@ def _limit_memory(size: int) -> None:
             resource.setrlimit(resource.RLIMIT_AS, (size, size))
 
 
-def _read(order: Order) -> Reading:
-    path = Path(os.fsdecode(order.path))
-    parser = import_module(f"forge_plugins.formats.documents.{order.kind}")
+def _read(request: ParseRequest) -> ParseResult:
+    path = Path(os.fsdecode(request.path))
+    parser = import_module(f"forge_plugins.formats.documents.{request.kind}")
     try:
         with path.open("rb") as file:
             if not file.read(1):
-                return Reading(fault="the file is empty")
+                return ParseResult(fault="the file is empty")
     except OSError as error:
-        return Reading(fault=f"cannot be read: {error.strerror}")
+        return ParseResult(fault=f"cannot be read: {error.strerror}")
     try:
-        reading: Reading = parser.read(path)
+        result: ParseResult = parser.read(path)
         # The margin is for the row's other columns.
-        if len(json.encode(reading.text)) > limits.ROW_BYTES - 8192:
-            return Reading(fault=f"its text is larger than the limit of {limits.ROW_BYTES // limits.MB} MB")
+        if len(json.encode(result.text)) > limits.ROW_BYTES - 8192:
+            return ParseResult(
+                fault=f"its text is larger than the limit of {limits.ROW_BYTES // limits.MB} MB"
+            )
     except Unreadable as error:
-        return Reading(fault=str(error))
+        return ParseResult(fault=str(error))
     except MemoryError:
-        return Reading(fault=f"reading it needs more than {order.memory // limits.MB:,} MB of memory")
+        return ParseResult(fault=f"reading it needs more than {request.memory // limits.MB:,} MB of memory")
     except Exception as error:
-        return Reading(fault=f"it is damaged: {str(error)[:200] or type(error).__name__}")
-    return reading
+        return ParseResult(fault=f"it is damaged: {str(error)[:200] or type(error).__name__}")
+    return result
 
 
 def _serve() -> None:
@@ -50,13 +52,13 @@ def _serve() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     for line in sys.stdin.buffer:
-        order = json.decode(line, type=Order)
-        _limit_memory(order.memory)
+        request = json.decode(line, type=ParseRequest)
+        _limit_memory(request.memory)
         # This timer ends the process even inside C code, and even if forge has been killed.
-        faulthandler.dump_traceback_later(order.seconds, exit=True)
-        reading = _read(order)
+        faulthandler.dump_traceback_later(request.seconds, exit=True)
+        result = _read(request)
         faulthandler.cancel_dump_traceback_later()
-        replies.write(json.encode(reading) + b"\n")
+        replies.write(json.encode(result) + b"\n")
         replies.flush()
 
 

@@ -13,7 +13,7 @@ from docx.opc.package import OpcPackage
 from lxml import etree
 
 from forge import limits
-from forge_plugins.formats.documents.messages import RAISED, Reading, Unreadable
+from forge_plugins.formats.documents.messages import RAISED, ParseResult, Unreadable
 from forge_plugins.formats.documents.numbering import Element, Numbering, attribute, value_at
 
 _OFFICE_97 = b"\xd0\xcf\x11\xe0"
@@ -26,7 +26,7 @@ _PAGE_PICTURE = 15 * 20 * 360_000**2
 _PICTURE_NOTE = "[A page-sized picture has no readable text.]"
 
 
-def read(path: Path) -> Reading:
+def read(path: Path) -> ParseResult:
     _check_archive(path)
     document = _Document(path)
     body = document.body()
@@ -38,7 +38,7 @@ def read(path: Path) -> Reading:
     parts = [*document.margins("header"), body, *document.notes(), *document.margins("footer")]
     count = body.count(_PICTURE_NOTE)
     lack = f"it has {count} page-sized picture{'s' * (count > 1)}, which may be scanned"
-    return Reading("\n\n".join(parts), lack if count else None)
+    return ParseResult("\n\n".join(parts), lack if count else None)
 
 
 def _check_archive(path: Path) -> None:

@@ -6,7 +6,7 @@ RAISED = str.maketrans("0123456789+-\u2212", "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻�
 """How every parser writes a superscript."""
 
 
-class Order(Struct, frozen=True):
+class ParseRequest(Struct, frozen=True):
     kind: str
     """The module that parses it."""
     path: bytes
@@ -14,7 +14,7 @@ class Order(Struct, frozen=True):
     memory: int
 
 
-class Reading(Struct, frozen=True):
+class ParseResult(Struct, frozen=True):
     text: str = ""
     lack: str | None = None
     """What the document shows and the text only has a note for."""

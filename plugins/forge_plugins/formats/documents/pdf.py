@@ -15,7 +15,7 @@ from pypdfium2 import raw
 
 from forge import limits
 from forge_plugins.formats.documents.layout import lines_in_order
-from forge_plugins.formats.documents.messages import Reading, Unreadable
+from forge_plugins.formats.documents.messages import ParseResult, Unreadable
 from forge_plugins.formats.documents.words import BREAK, PageLetters
 
 _MARGIN = 0.1
@@ -35,7 +35,7 @@ _STREAM_EDGE = re.compile(rb"stream\b")
 _DEFLATED = re.compile(rb"/Filter\s*\[?\s*(/ASCII85Decode\s*)?/FlateDecode")
 
 
-def read(path: Path) -> Reading:
+def read(path: Path) -> ParseResult:
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         _check_ends(data)
         with closing(_opened(path)) as document:
@@ -58,7 +58,7 @@ def read(path: Path) -> Reading:
         for number, (text, is_lost) in enumerate(pages, 1)
     ]
     lack = f"it has no readable text on {which} of {len(pages)}, which may be scanned or in a garbled font"
-    return Reading(_unhyphenated("\n\n".join(filter(None, texts))), lack if lost else None)
+    return ParseResult(_unhyphenated("\n\n".join(filter(None, texts))), lack if lost else None)
 
 
 def _listed(pages: list[int]) -> str:

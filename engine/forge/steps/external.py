@@ -1,4 +1,4 @@
-"""Work that is no model's: requests to the user's app, and results that are stored under a revision."""
+"""Work that no model does: requests to the user's app, and results that are stored under a revision."""
 
 import re
 from collections.abc import Awaitable, Callable
