@@ -1,1 +1,1 @@
-"""Plain types, Protocols and hook specs. Nothing here does I/O or imports a heavy library."""
+"""Plain types, Protocols, hook specs and small helpers. Importing them loads no heavy library."""

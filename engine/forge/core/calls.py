@@ -55,7 +55,7 @@ class Lineage(Struct, frozen=True, gc=False):
 
 
 def basis_of(owner: bytes, inputs: bytes, sample: int) -> bytes:
-    """While a job has this, one of its calls is sure to ask the same again. `owner` is a digest."""
+    """Names a call by all that decides its request: a job with this basis will ask the same again."""
     return digest((owner, inputs, sample))[:8]
 
 
@@ -94,7 +94,7 @@ class AppRequest(Struct, frozen=True):
 
 
 class Caller(Protocol):
-    """What steps ask. A run's stores and buys; others replay, plan, or pass the call to a Ray driver."""
+    """What steps ask. In a run it calls models and stores replies. Others replay, or ask a Ray driver."""
 
     async def ask(self, request: Request, route: Route, how: AskOptions) -> Reply:
         """A whole, verified answer. Raises CallError."""

@@ -33,7 +33,7 @@ class Binding(Struct):
     earlier_steps: frozenset[str] = frozenset()
     """Those of the phases before."""
     repeats: dict[str, int] = {}
-    """For a step whose name earlier phases used too: how many did."""
+    """By step: how many earlier phases have a step of that name."""
     hidden: frozenset[str] = frozenset()
     """The steps and columns that are left out of output."""
 

@@ -30,6 +30,8 @@ from forge.templating.values import NeedsSkippedStep, plain
 
 Asking = ModelAsker | ModelEmbedder | ModelReranker
 
+_OWN_KINDS = ("read", "value", "embed")
+"""Keys that decide a step's kind."""
 _FLOW_KEYS = ("when", "for_each", "samples", "min_ok")
 
 
@@ -63,9 +65,7 @@ class StepCompiler:
         self._results: StoredResults | None = None
         self._taken: set[str] = set()
         """The step's keys that a plugin's step kind has a use for."""
-        self._kind = next((key for key in ("value", "embed") if key in given), given.get("uses", "prompt"))
-        if "read" in given:
-            self._kind = "read"
+        self._kind = next((key for key in _OWN_KINDS if key in given), given.get("uses", "prompt"))
         defaults = scope.config.section("defaults") if self._kind not in ("value", "read") else {}
         if self._kind != "prompt":
             defaults = {key: value for key, value in defaults.items() if key in ASKING_KEYS}
@@ -99,10 +99,8 @@ class StepCompiler:
         is_single = self._kind == "prompt" and not any(
             key in keys for key in ("for_each", "samples", "turns")
         )
-        schema, revision = (
-            self._schema if is_single else None,
-            self._results.revision if self._results else None,
-        )
+        schema = self._schema if is_single else None
+        revision = self._results.revision if self._results else None
         return CompiledStep(
             node,
             self._kind,
@@ -120,9 +118,7 @@ class StepCompiler:
             self._document.report((*self._path, key), f"{article} {self._kind} step does not take this key")
 
     def _embed_step(self) -> EmbedStep | None:
-        self._refuse_keys_but(
-            "embed", "model", "dimensions", *(key for key in _FLOW_KEYS if key not in ("samples",))
-        )
+        self._refuse_keys_but("embed", "model", "dimensions", "when", "for_each", "min_ok")
         text = self._keys.compiled("embed", self._scope.template, self._scope)
         with self._document.at(*self._path):
             embedder = self.embedder()

@@ -1,4 +1,4 @@
-"""Everything that decides the exit code, and the verdict, in words that each kind of summary shares."""
+"""The gates and the verdict, in words that each kind of summary shares."""
 
 from collections.abc import Iterator
 from typing import Literal, NamedTuple

@@ -44,7 +44,7 @@ class _GateTest:
 
     @property
     def needs_every_row(self) -> bool:
-        """To hold. One that no row can add to may still fail early."""
+        """Whether it can pass only once every row has run. It may still fail early."""
         return not self._tests or any(margin.high <= 0 for margin, _ in self._tests)
 
     def result_in(self, summary: Summary) -> Result | None:

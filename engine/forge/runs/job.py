@@ -102,7 +102,7 @@ class Job(Struct):
 
     @property
     def may_fail(self) -> int:
-        """How many rows of its largest combination may."""
+        """How many rows of its largest combination may fail."""
         return self.pipeline.may_fail(max(self.checked_input.counts or [self.size // len(self.graphs)]))
 
     @property

@@ -59,7 +59,7 @@ class Reshaper:
         *,
         follows_steps: bool = False,
     ) -> None:
-        """Counts into `flow`. Groups have `rows` only if they are `wanted`. `skipped` keys drop nothing."""
+        """Counts into `flow`. Groups have `rows` only if it is `wanted`. `skipped` keys drop nothing."""
         self._reshaping = reshaping
         self._functions = functions
         self._constants = constants

@@ -82,7 +82,7 @@ async def _listing(server: McpServer, context: Context) -> dict[str, McpTool] | 
 
 
 async def _listed(server: McpServer, context: Context) -> dict[str, McpTool] | None:
-    """The server's own word, or else its last. None in a plan that has neither."""
+    """As the server lists them now, or else as they were last stored. None in a plan if none are stored."""
     session, work = context.session, Work(("MCP tools", server.name), server.version, is_shared=True)
     ask = partial(session.control.list_tools, server.name)
     try:

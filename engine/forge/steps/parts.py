@@ -31,7 +31,7 @@ def halves(marks: Sequence[bytes], part: range) -> tuple[range, range]:
 
 
 def _best_end(marks: Sequence[bytes], ends: range) -> int:
-    """After the least mark. Parts that start a little apart mostly agree on it, and are in step again."""
+    """After the item with the smallest digest, so that parts which start a little apart mostly end alike."""
     return min(reversed(ends), key=lambda end: marks[end - 1])
 
 

@@ -1,1 +1,1 @@
-"""Everything that forge keeps on disk, and all of its SQL."""
+"""Everything that forge keeps on disk: replies, batches, runs, chats and temporary files."""

@@ -36,7 +36,7 @@ def looks_like_header(raw: RawRow) -> bool:
 
 
 class Header:
-    """The columns of a table, from its first raw_rows."""
+    """The columns of a table, from its first rows."""
 
     def __init__(self, sample: Sequence[RawRow], source: Source) -> None:
         self._source = source

@@ -130,7 +130,7 @@ def _restore_escapes(sheet: Any, archive: ZipFile) -> None:
 
 
 def _rows(sheet: Any) -> Iterator[tuple[Any, ...]]:
-    sheet.reset_dimensions()  # Some programs raw too small a size, which would drop cells.
+    sheet.reset_dimensions()  # Some programs record too small a size, which would drop cells.
     rows = sheet.iter_rows()
     yield from islice(rows, MAX_ROWS)
     if next(rows, None) is not None:
