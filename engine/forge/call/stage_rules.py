@@ -47,13 +47,16 @@ class CheckedStage:
     """A plugin's stage, whose methods raise SetupError for a result that the engine could not use."""
 
     def __init__(self, stage: object, protocol: type, title: str) -> None:
-        self._stage = stage
+        vars(self)["_stage"] = stage
         for name, method in methods_of(protocol).items():
             if rule := _ASYNC if inspect.iscoroutinefunction(method) else _RULES.get(name):
-                setattr(self, name, _checked(getattr(stage, name), rule, f"{name} of {title}"))
+                vars(self)[name] = _checked(getattr(stage, name), rule, f"{name} of {title}")
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stage, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._stage, name, value)  # A plugin's stages may share state.
 
 
 def _checked(method: Callable[..., Any], rule: _Rule, title: str) -> Callable[..., Any]:
