@@ -229,7 +229,7 @@ def diff(
     from forge.core.text import one_line
     from forge.results.gates import baseline_gate
     from forge.results.text import answer_lines, flip_of, in_combination, overlap_of
-    from forge.runs import baseline
+    from forge.runs.diff import diff_outputs
 
     def show(row: Row, check: str, _: object, flip: Flip) -> None:
         click.echo(flip_of(flip, f" {one_line(check)}{in_combination(row['_forge']['matrix'])}"))
@@ -237,7 +237,7 @@ def diff(
             click.echo(line)
 
     spool_streams()
-    overlap, comparisons, unjudged = baseline.diff(old, new, list(keys), max_drop, dict(better), show)
+    overlap, comparisons, unjudged = diff_outputs(old, new, list(keys), max_drop, dict(better), show)
     click.echo(overlap_of(overlap))
     held = True
     for matrix, by_check in comparisons:

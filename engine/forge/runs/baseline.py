@@ -1,27 +1,24 @@
-"""Compares rows with an earlier run's, on disk: for `--baseline` and for `forge diff`."""
+"""Compares rows with an earlier run's, on disk, for `--baseline` and `forge diff`."""
 
 import hashlib
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
-from itertools import takewhile
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, cast
 
-import msgspec
-from msgspec import Struct, json
+from msgspec import json
 
-from forge.core import limits
-from forge.core.compression import format_of
-from forge.core.errors import Problem, SetupError, UsageError, suggest
-from forge.core.figures import ALPHA, Comparison, Flip, MaxDrop, Overlap, ScoreChange
-from forge.core.formats import Row, Source
+from forge.core.errors import Problem, SetupError, UsageError
+from forge.core.figures import Comparison, Flip, Overlap, ScoreChange
+from forge.core.formats import Row
 from forge.core.summary import Summary
-from forge.core.text import counted, one_line
-from forge.pipeline.config import check_exists, reader_for
+from forge.core.text import common_length, counted, one_line
+from forge.core.values import canonical_json
 from forge.plugins import Plugins
 from forge.results.changes import SERVER_FAULTS, AnyChange, Changes, ComparedScore, Comparisons
+from forge.results.output_rows import finished_rows
 from forge.results.paired import Measure
 from forge.results.tally import is_by_fallback
 from forge.results.text import in_combination
@@ -34,18 +31,7 @@ _MOST_FLIPS = 100
 _MOST_FLIPS_IN_ALL = 2000
 _MOST_ANSWERS = 3
 _ANSWER_CHARS = 120
-
-USUAL_AGGREGATES: dict[tuple[str, ...], tuple[str, ...]] = {
-    ("value",): ("mean",),
-    ("labels",): ("accuracy", "macro_f1"),
-    ("lists",): ("accuracy", "f1"),
-    ("labels", "lists"): ("accuracy",),
-}
-_KEY_HINT = "--key names the columns that identify a row."
-Better = Literal["higher", "lower", "ignore"]
 OnFlip = Callable[[Row, str, AnyChange, Flip], object]
-
-canonical = json.Encoder(order="sorted").encode
 
 
 class Baseline:
@@ -151,148 +137,6 @@ def _keep(most: int, row: Row, name: str, comparison: AnyChange, flip: Flip) -> 
     del comparison.flips[most:]
 
 
-class OutputScan:
-    """What an output shows of the pipeline that made it."""
-
-    def __init__(self, rows: Iterable[Row]) -> None:
-        self.columns: dict[str, Any] = {}
-        self.checks: dict[str, Any] = {}
-        self.scores: dict[str, set[str]] = {}
-        """The kinds of each that were seen."""
-        self.slices: dict[str, Any] = {}
-        self.matrices: dict[bytes, dict[str, Any]] = {}
-        self._steps = {"_forge"}
-        for row in rows:
-            facts = row["_forge"]
-            self.columns.update(row)
-            self.checks.update(facts["checks"])
-            self.slices.update(facts.get("slices", ()))
-            for name, entry in facts.get("scores", {}).items():
-                kinds = self.scores.setdefault(name, set())
-                if not isinstance(entry, dict):
-                    kinds.add("value")
-                elif entry["expected"] is not None:
-                    kinds.add("lists" if isinstance(entry["expected"], list) else "labels")
-            self.matrices[canonical(facts["matrix"])] = facts["matrix"]
-            self._steps.update(facts["steps"])
-            if len(self.matrices) > limits.MATRIX_COMBINATIONS:
-                raise UsageError(
-                    f"the rows have more than {limits.MATRIX_COMBINATIONS:,} matrix combinations"
-                )
-
-    def compared_scores(
-        self, plugins: Plugins, max_drop: MaxDrop, better: Mapping[str, Better]
-    ) -> dict[str, ComparedScore]:
-        """Rows do not say which aggregate a score has, so it takes the usual ones."""
-        scores, is_right = {}, plugins.builtin("aggregates", "accuracy")().per_row
-        for name, kinds in self.scores.items():
-            way = better.get(name, None if "value" in kinds else "higher")
-            is_gate = way in ("higher", "lower")
-            for aggregate in USUAL_AGGREGATES.get(tuple(sorted(kinds)), ()):
-                counting = plugins.builtin("aggregates", aggregate)()
-                measure = Measure(name, counting, has_expected="value" not in kinds, is_right=is_right)
-                scores[f"{name} ({aggregate})"] = ComparedScore(
-                    measure,
-                    ScoreChange(max_drop if is_gate else None, way == "lower"),
-                    aggregate == "accuracy" or (aggregate == "mean" and is_gate),
-                )
-        return scores
-
-    def input_columns(self, rows: Iterable[Row]) -> list[str]:
-        """Steps follow the input in a row, so: all that precedes the first step that a model answered."""
-        return list({name: None for row in rows for name in takewhile(lambda n: n not in self._steps, row)})
-
-
-def diff(
-    old: Path, new: Path, keys: list[str], max_drop: MaxDrop, better: Mapping[str, Better], on_flip: OnFlip
-) -> tuple[Overlap, Comparisons, list[str]]:
-    """Also gives the scores that moved too far, and of which nothing says which way is better."""
-    plugins = Plugins()
-    scan = OutputScan(finished_rows(new, plugins))
-    for name in better:
-        if name not in scan.scores:
-            raise UsageError(Problem(f"it has no score '{name}'", str(new), hint=suggest(name, scan.scores)))
-    scores = scan.compared_scores(plugins, max_drop, better)
-    if not (scan.checks or scores):
-        raise UsageError(Problem("it has no checks or scores to compare", str(new)))
-    for key in keys:
-        if key not in scan.columns:
-            hint = suggest(key, scan.columns, "columns")
-            raise UsageError(Problem(f"the key '{key}' is not a column", str(new), hint=hint))
-    columns = keys or scan.input_columns(finished_rows(new, plugins))
-    sides = {mark: side for side, mark in enumerate(scan.matrices)}
-    changes = Changes(list(scan.matrices.values()), dict.fromkeys(scan.checks, max_drop), scores)
-    with closing(EarlierRun(old, plugins, columns)) as earlier:
-        rows = finished_rows(new, plugins)
-        overlap = earlier.compare(
-            rows, changes, lambda _, row: sides[canonical(row["_forge"]["matrix"])], on_flip
-        )
-    comparisons = changes.comparisons
-    hint = f"Rows were matched on matrix values and the columns {', '.join(columns[:20])}. {_KEY_HINT}"
-    require_overlap(overlap, comparisons, hint, "--score NAME=ignore")
-    if not keys and overlap.only_old and overlap.only_new:
-        # One of those columns may be a step's, and then the rows that changed are the ones left out.
-        raise UsageError(Problem("each file has rows that the other lacks", hint=hint))
-    changes.finish()
-    unjudged = {
-        scores[title].measure.name: None
-        for _, by_title in comparisons
-        for title, change in by_title.items()
-        if isinstance(change, ScoreChange) and not change.is_gate and _has_moved(change, max_drop)
-    }
-    return overlap, comparisons, [name for name in unjudged if name not in better]
-
-
-def _has_moved(change: ScoreChange, most: MaxDrop) -> bool:
-    if change.missing or change.drop is None:
-        return bool(change.missing)
-    return change.p is not None and change.p <= ALPHA if most == "chance" else abs(change.drop) > most
-
-
-class _Error(Struct):
-    step: str | None
-    code: str
-
-
-class _Labels(Struct):
-    predicted: Any
-    expected: str | float | bool | list[Any] | None
-
-
-class _Facts(Struct):
-    row: int
-    status: Literal["ok", "failed", "pending"]
-    error: _Error | None
-    checks: dict[str, bool | None]
-    matrix: dict[str, Any]
-    steps: dict[str, dict[str, Any]]
-    scores: dict[str, bool | float | _Labels | None] = {}
-    exploded_from: int | None = None
-
-
-def finished_rows(path: Path, plugins: Plugins) -> Iterator[Row]:
-    """The rows of a complete run's JSONL output. Raises UsageError for any other file."""
-    hint = "Give the JSONL output of a complete `forge run`."
-    check_exists(path)
-    if format_of(path) in ("csv", "tsv", "xlsx", "parquet"):
-        raise UsageError(Problem("only JSONL output can be compared", str(path), hint=hint))
-    number = 0
-    try:
-        for number, row in enumerate(reader_for(path, plugins, "jsonl").rows(Source(path, str(path))), 1):
-            if msgspec.convert(row.get("_forge"), _Facts).status == "pending":
-                raise UsageError(
-                    Problem(f"row {number} is pending: that run stopped early", str(path), None, hint)
-                )
-            yield row
-    except msgspec.ValidationError as error:
-        message = f"row {number} has no sound `_forge`: {error}"
-        raise UsageError(Problem(message, str(path), hint=hint)) from None
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    if not number:
-        raise UsageError(Problem("it has no rows", str(path), hint=hint))
-
-
 class EarlierRun:
     """An earlier run's results. Rows match on `columns` and matrix values; equal rows pair off in order."""
 
@@ -350,7 +194,7 @@ class EarlierRun:
         with closing(Occurrences()) as occurrences:
             for row in rows:
                 values = [row["_forge"]["matrix"], *map(row.get, self._columns)]
-                mark = hashlib.sha256(canonical(values)).digest()[:16]
+                mark = hashlib.sha256(canonical_json(values)).digest()[:16]
                 yield (mark, occurrences.count(mark)), row
 
     def _label(self, row: Row) -> str:
@@ -381,7 +225,7 @@ def _changed_answers(old: dict[str, Any], row: Row) -> list[tuple[str, str, str]
     for step in steps[:_MOST_ANSWERS]:
         texts = [as_text(old.get(step)), as_text(row.get(step))]
         # Long answers often start alike, so they are shown from just before they part.
-        start = len(list(takewhile(bool, map(str.__eq__, *texts, strict=False)))) - _ANSWER_CHARS // 4
+        start = common_length(*texts) - _ANSWER_CHARS // 4
         if start > 0 and max(map(len, texts)) > _ANSWER_CHARS:
             texts = [f"…{text[start:]}" for text in texts]
         was, now = (one_line(text[: _ANSWER_CHARS * 4], _ANSWER_CHARS) for text in texts)

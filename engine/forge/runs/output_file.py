@@ -4,17 +4,16 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from msgspec import ValidationError, convert, json
+from msgspec import json
 
 from forge.core.compression import format_of
 from forge.core.errors import Problem, UsageError
-from forge.core.formats import Row, Source
-from forge.pipeline.config import Config, check_exists, read_config, reader_for
+from forge.core.formats import Row
+from forge.pipeline.config import Config, check_exists, read_config
 from forge.pipeline.model import Check, InputSpec, Pipeline, Score, Variant
+from forge.results.output_rows import OTHER_FORMATS, USUAL_AGGREGATES, OutputScan, output_rows
 from forge.results.report.kept import KeptRun
-from forge.results.report.rows import Facts
 from forge.results.tally import Tally
-from forge.runs.baseline import USUAL_AGGREGATES, OutputScan
 from forge.store.run_files import Layout
 from forge.templating.compiler import Compiler
 
@@ -25,18 +24,16 @@ _NO_CALLS = "An output file does not hold what was sent. View the pipeline to se
 def run_of_output(path: Path) -> KeptRun:
     """Raises UsageError unless it is forge's JSONL output."""
     check_exists(path)
-    if format_of(path) in ("csv", "tsv", "xlsx", "parquet"):
+    if format_of(path) in OTHER_FORMATS:
         raise UsageError(
             Problem("no kept run wrote it, and only JSONL can be viewed alone", str(path), hint=_HINT)
         )
     config = read_config(None, offline=True)
 
     def rows() -> Iterator[Row]:
-        return _checked_rows(path, config)
+        return output_rows(path, config.plugins, _HINT)
 
     scan = OutputScan(rows())
-    if not scan.matrices:
-        raise UsageError(Problem("it has no rows", str(path), hint=_HINT))
     tally = Tally(_pipeline_of(scan, config))
     for place, row in enumerate(rows()):
         tally.add(place, row)
@@ -45,23 +42,6 @@ def run_of_output(path: Path) -> KeptRun:
     if len({row["_forge"]["row"] for row in islice(rows(), len(scan.matrices))}) > 1:
         summary.comparisons = []  # It is a later phase's, in which each combination has rows of its own.
     return KeptRun(summary, {1: lambda: map(json.encode, rows())}, Layout([], _NO_CALLS), is_judged=False)
-
-
-def _checked_rows(path: Path, config: Config) -> Iterator[Row]:
-    reader, number = reader_for(path, config.plugins, "jsonl"), 0
-    try:
-        for row in reader.rows(Source(path, str(path))):
-            number += 1
-            facts = convert(row.get("_forge"), Facts)
-            if facts.status == "failed" and facts.error is None:
-                raise ValidationError("it failed, and has no error")
-            yield row
-    except ValidationError as error:
-        raise UsageError(
-            Problem(f"row {number} has no sound `_forge`: {error}", str(path), hint=_HINT)
-        ) from None
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
 
 
 def _pipeline_of(scan: OutputScan, config: Config) -> Pipeline:

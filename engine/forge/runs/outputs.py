@@ -1,6 +1,6 @@
 """The files that a run leaves behind. Every one is checked before any call, and put in place at the end."""
 
-__lazy_modules__ = ["forge.runs.baseline"]
+__lazy_modules__ = ["forge.results.output_rows", "forge.runs.baseline"]
 
 import logging
 import os
@@ -29,9 +29,10 @@ from forge.results.atomic_write import (
     refuse_target,
 )
 from forge.results.ci_files import failed_until_written, json_of, junit_of
+from forge.results.output_rows import finished_rows
 from forge.results.tally import Tally
 from forge.results.text import combination_finder
-from forge.runs.baseline import Baseline, finished_rows
+from forge.runs.baseline import Baseline
 from forge.runs.job import Job, JobOptions, open_job
 from forge.runs.row import Graph
 from forge.runs.shards import ShardWriter

@@ -7,13 +7,14 @@ the console's index and the script of a report find the same rows without knowin
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from string import ascii_uppercase
-from typing import Any, Literal
+from typing import Any
 from urllib.parse import quote
 
 from msgspec import Struct, convert, json
 
 from forge.core.summary import Summary
 from forge.plugins import Plugins
+from forge.results.output_rows import Facts, Labels
 from forge.results.scores import label_text
 from forge.results.text import combination_finder
 
@@ -26,41 +27,6 @@ OUTCOMES = {
 }
 """Worst first. `wrong` is a row whose only fault is a prediction that is not the expected one."""
 TAG_CHARS = 200
-
-
-class RowError(Struct):
-    step: str | None
-    code: str
-    message: str
-
-
-class StepEntry(Struct):
-    model: str = ""
-    endpoint: str = ""
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    usd: float | None = None
-    fallback_from: str | None = None
-    repairs: int = 0
-
-
-class Labels(Struct):
-    predicted: Any
-    expected: Any
-
-
-class Facts(Struct):
-    """A row's `_forge`."""
-
-    row: int
-    status: Literal["ok", "failed", "pending"]
-    error: RowError | None
-    checks: dict[str, bool | None]
-    matrix: dict[str, Any]
-    steps: dict[str, StepEntry]
-    scores: dict[str, bool | int | float | Labels | None] = {}
-    slices: dict[str, Any] = {}
-    exploded_from: int | None = None
 
 
 class ReadRow(Struct):

@@ -7,9 +7,10 @@ from typing import Any
 from msgspec import Struct, json, to_builtins
 
 from forge.core.chat import Message, Reply, Request
+from forge.results.output_rows import StepEntry
 from forge.results.report.index import RunIndex, is_vector
 from forge.results.report.kept import UNREADABLE
-from forge.results.report.rows import ReadRow, StepEntry
+from forge.results.report.rows import ReadRow
 from forge.steps.asker import is_repair
 from forge.store.run_files import KeptCall
 
