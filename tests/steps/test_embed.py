@@ -159,6 +159,11 @@ def test_with_batch_it_goes_live_and_says_so(run, fake_server):
     assert "live" in result.stderr
 
 
+def test_with_batch_it_says_so_of_a_later_phase_too(run, fake_server):
+    text = "input: [{text: a}]\nthen: [{steps: {v: {embed: '{{ text }}', model: fake}}}]"
+    assert "v: embedding and reranking go live" in run(text, fake_server(kind="openai"), "--batch").stderr
+
+
 def test_store_show_does_not_list_a_whole_corpus(run, run_forge, write, fake_server):
     write("corpus.jsonl", [{"text": each} for each in numbered(300)])
     run(

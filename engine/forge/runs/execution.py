@@ -173,7 +173,8 @@ class Execution:
         from forge.call.batches import BatchTransport
 
         if self._batch:
-            for name, step in self.job.pipeline.variants[0].steps.items():
+            steps = (each for phase in self.job.pipeline.phases for each in phase.variants[0].steps.items())
+            for name, step in steps:
                 if any(asker.request.purpose for asker, _ in step.askers):
                     log.info(
                         "%s: embedding and reranking go live, at the full price, even with --batch.", name
