@@ -9,6 +9,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from runtime_fakes import gguf
 
 from forge.testing.batches import Batch
 
@@ -78,6 +79,17 @@ def test_the_models_folder_and_its_download_are_found(run_forge, hub, monkeypatc
     assert list(Path("models").rglob("*.*")) == []  # Only the receipt ties the projector to the model.
     monkeypatch.delenv("FORGE_MODELS")
     assert str(Path("/job/models")) in run_forge("models", "folder").stdout
+
+
+def test_an_unfinished_download_is_listed_and_finished(run_forge, hub, tmp_path):
+    folder = shutil.copytree(STORED / "v2/unfinished", tmp_path / "other")
+    hub.files, env = {"tiny-Q4_K_M.gguf": gguf()}, {"FORGE_MODELS": str(folder)}
+    assert "hf:acme/tiny" in run_forge("models", "list", env=env).stdout
+    assert run_forge("models", "pull", "hf:acme/tiny", env=env).exit_code == 0
+    assert sorted(each.name for each in folder.glob("acme/tiny/[!.]*")) == [
+        "default.receipt.json",
+        *hub.files,
+    ]
 
 
 def test_the_console_opens_chats_runs_and_settings(serve):

@@ -68,6 +68,18 @@ def test_make_v2_run_record(run_forge, fake_server, tmp_path, monkeypatch):
         file.write_bytes(file.read_bytes().replace(bytes(tmp_path), b"/job"))
 
 
+@pytest.mark.skipif(SAMPLES.with_name("v2").joinpath("unfinished").exists(), reason="it is made")
+def test_make_an_unfinished_download(hub, spawn_forge, wait_until, tmp_path):
+    hub.files, hub.stall_at = {"tiny-Q4_K_M.gguf": gguf()}, 20
+    hub.may_send.clear()
+    process = spawn_forge("models", "pull", "hf:acme/tiny")
+    wait_until(lambda: hub.sending.is_set() and list(tmp_path.glob("models/acme/tiny/*.incomplete")))
+    process.send_signal(signal.SIGINT)
+    process.wait()
+    sample = SAMPLES.with_name("v2") / "unfinished"
+    shutil.copytree(tmp_path / "models", sample, ignore=shutil.ignore_patterns(".*"))
+
+
 @pytest.mark.skipif(SAMPLES.exists(), reason="it is made")
 def test_make(fake_server, run_forge, spawn_forge, serve, hub, wait_until, tmp_path, monkeypatch):
     def forge(*args, **options):
