@@ -339,3 +339,10 @@ def test_a_plan_marks_the_figures_of_a_phase_that_lacks_rows(pipeline, run_forge
     )
     pipeline(first + "\nthen: [{steps: {b: {prompt: Hi}}}]", fake_server())
     assert re.search(r"^b +(about )?1\+ ", run_forge("plan", "pipeline.yaml").stdout, re.MULTILINE)
+
+
+def test_causes_that_tie_are_listed_in_the_order_of_the_output(run, fake_server):
+    server = fake_server(lambda call: Failure(400, delay=0.2))
+    text = "matrix: {k: [1, 2]}\nsteps: {slow: {when: k == 1, prompt: Hi}, quick: {when: k == 2, value: k.x}}"
+    log = run(text, server).stderr
+    assert log.rindex("INVALID_REQUEST") < log.rindex("TEMPLATE")

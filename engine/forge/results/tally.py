@@ -111,12 +111,15 @@ class Tally:
             self._tool_errors, self._first_tool_place = error, place
         self._tool_errors.rows = earlier.rows + 1
 
+    def _rank(self, cause: Cause) -> tuple[int, int]:
+        return -cause.rows, self._first_places[cause.step, cause.code]
+
     def summary(self) -> Summary:
         for combination, spending in zip(self._combinations, self._spending, strict=True):
             combination.may_fail = self._pipeline.may_fail(combination.rows)
             spending.report(combination)
         comparisons = add_scores(self._pipeline, self._paired, self._combinations) if self._paired else []
-        causes = sorted(self._causes.values(), key=lambda cause: (-cause.rows, cause.first_row))
+        causes = sorted(self._causes.values(), key=self._rank)
         return Summary(
             str(self._pipeline.config.path),
             self._combinations,
