@@ -1,5 +1,6 @@
 """`uses: http`, and `revision` on http and python steps."""
 
+import itertools
 import json
 import threading
 import time
@@ -172,6 +173,15 @@ def test_results_are_reused_only_under_the_same_revision(run_app, run_forge, app
     app.calls.clear()
     assert "0 results stored; a run would do the work for 2 rows" in run_forge("plan", "pipeline.yaml").stdout
     assert (len(app.calls), calls(text)) == (0, 2)
+
+
+def test_equal_rows_each_have_their_own_stored_result(run_app, app):
+    numbers = itertools.count()
+    app.script = lambda call: next(numbers)
+    text = "input: [{q: one}, {q: one}]\n" + ASK + "    revision: one"
+    first = run_app(text)
+    assert sorted(row["a"] for row in first.rows) == [0, 1]
+    assert (run_app(text).stdout, len(app.calls)) == (first.stdout, 2)
 
 
 def test_shards_merge_only_under_one_revision(run_app, run_forge, monkeypatch):

@@ -179,7 +179,7 @@ class Job(Struct):
     def _marked(self, rows: Iterator[Row]) -> Iterator[_MarkedRow]:
         steps_by_reads: dict[tuple[str, ...], list[str]] = {}
         for name, step in self.pipeline.variants[0].steps.items():
-            if step.askers:
+            if step.askers or step.revision:
                 steps_by_reads.setdefault(self.binding.reads[name], []).append(name)
         columns = self.binding.columns
         with closing(Occurrences()) as occurrences:
@@ -196,7 +196,7 @@ class Job(Struct):
         """The owner and the bases of each call that the job will make, as forge.call.cache explains."""
         found = Occurrences()
         for item in self._items_of(self._marked_rows()):
-            for node in item.graph.asking:
+            for node in item.graph.storing:
                 lineage = item.lineage(node.name)
                 found.count(owner := digest(lineage.owner)[:8])
                 for sample in range(node.samples or 1):

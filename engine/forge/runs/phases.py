@@ -114,7 +114,7 @@ class PhaseOwners:
         return any(
             basis == basis_of(owner, graph.origins[node.name].recipe, sample)
             for graph in self._phases[phase].graphs
-            for node in graph.asking
+            for node in graph.storing
             for sample in range(node.samples or 1)
         )
 

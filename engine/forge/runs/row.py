@@ -80,6 +80,7 @@ class Graph:
         self.kinds = {name: step.kind for name, step in variant.steps.items()}
         self.step_names = frozenset(variant.steps)
         self.asking = {step.node for step in variant.steps.values() if step.askers}
+        self.storing = self.asking | {step.node for step in variant.steps.values() if step.revision}
         self.origins = _origins(pipeline, variant, binding)
         self._binding = binding
         facts = {path[2:] for use in pipeline.uses for path in use.compiled.forge_paths}
