@@ -57,7 +57,7 @@ class Ways:
 
     def __init__(self, seed, services, run_forge, root):
         self.job, self.services, self.chance = Job(seed), services, random.Random(seed)
-        self._run_forge, self._root = run_forge, root
+        self.run_forge, self._root = run_forge, root
 
     def write(self, way, **keys):
         return self.job.write(self._root / way, self.services.model.url, self.services.app.url, **keys)
@@ -74,7 +74,7 @@ class Ways:
     def plan(self, way):
         """For each tag, the fewest calls that the plan allows, and the most without repairs and tools."""
         before = len(self.services.model.calls), len(self.services.app.requests)
-        result = self._run_forge("plan", self.write(way), "--run-code")
+        result = self.run_forge("plan", self.write(way), "--run-code")
         assert result.exit_code == 0, result.stderr
         assert before == (len(self.services.model.calls), len(self.services.app.requests))
         least, unsure = Counter(), set(re.findall(r"^(s\d+): \d+ texts? would", result.stdout, re.MULTILINE))
@@ -98,7 +98,7 @@ class Ways:
         return outcome
 
     def _in_process(self, *args):
-        return self._run_forge(*args).stderr
+        return self.run_forge(*args).stderr
 
 
 def _content(path):
@@ -119,16 +119,16 @@ def plain(ways):
 
 
 def from_the_store(ways, plain):
+    pruned = ways.run_forge("store", "prune", ways.write("plain"), "--unused", "--run-code")
+    assert "Dropped 0 of" in pruned.stdout or "Give each http step a revision" in pruned.stderr
     again = ways.run_as_planned("plain")
     assert (again, again.bought) == (plain, Counter())
 
 
 def stopped_by_a_budget(ways, plain):
-    bought = Counter()
-    for _ in range(2):
-        bought += ways.run(
-            "stopped", budget={"calls": ways.chance.randint(1, plain.bought.total() // 2 + 1)}
-        ).bought
+    calls = ways.chance.randint(1, plain.bought.total() // 2 + 1)
+    budgets = {"calls": calls}, ways.chance.choice([{"tokens": 1000}, {"usd": 0.002}])
+    bought = sum((ways.run("stopped", budget=each).bought for each in budgets), Counter())
     resumed = ways.run_as_planned("stopped")
     assert (resumed, bought + resumed.bought) == (plain, plain.bought)
 
@@ -138,6 +138,14 @@ def after_a_sample(ways, plain):
     sample, whole = ways.run("sampled", "--sample", 3), ways.run("sampled")
     assert whole == plain
     assert not Counter({key: (sample.bought + whole.bought)[key] for key in whole.bought}) - plain.bought
+
+
+def until_decided(ways, plain):
+    early = ways.run("plain", "--until-decided")
+    if "then" in ways.job.pipeline:
+        assert "cannot go with --until-decided" in early.log
+    else:
+        assert (early.exit_code, early.bought) == (plain.exit_code, Counter())
 
 
 def as_shards(ways, plain):
@@ -171,6 +179,7 @@ def test_each_way_gives_what_a_plain_run_does(ways, plain):
     from_the_store(ways, plain)
     stopped_by_a_budget(ways, plain)
     after_a_sample(ways, plain)
+    until_decided(ways, plain)
     as_shards(ways, plain)
     in_batches(ways, plain)
     with_replies_that_differ_each_time(ways, plain)

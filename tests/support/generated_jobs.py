@@ -13,6 +13,8 @@ MODELS = ["writer", "second", "grader", "embedder", "ranker"]
 WORDS = ["bell", "tyre", "chain", "café", "中文", "lamp", "saddle", "pump"]
 REFUSED, CUT = "gravel", "rust"
 """A request with one of these words fails."""
+LONG = "saddle saddle"
+"""A request with these words is too long for the first model."""
 TOOLS = """
 import forge
 
@@ -84,6 +86,7 @@ class Job:
             ]
         self.pipeline["max_failed_rows"] = chance.choice([0, "70%", "70%", "70%"])
         self.pipeline["models"] = {name: {"price": 2, "context_window": 8000} for name in MODELS}
+        self.pipeline["models"]["writer"]["on_overflow"] = ["second"]
         self.pipeline["defaults"] = {"max_tokens": 200}
 
     def write(self, folder, model_url, app_url=None, **keys):
@@ -102,7 +105,9 @@ class Job:
     def _row(self, number):
         chance = self._chance
         fault = f" {chance.choice([REFUSED, CUT])}" * (self._can_fail and number % 4 == 1)
+        fault = fault or f" {LONG}" * (chance.random() < 0.1)
         tags = chance.choices(WORDS[:4], k=chance.choice([0, 1, 2, 3, 5]))
+        tags += [chance.choice([REFUSED, CUT])] * (self._can_fail and number % 4 == 2)
         return {
             "text": self._words(2) + fault,
             "kind": chance.choice(["red", "green"]),
@@ -175,6 +180,7 @@ class Job:
                 names.lists.append(f"{tag}.parts")
             case "for_each":
                 keys |= asking | {"for_each": items, "prompt": f"{tag}: {{{{ item }}}}"}
+                keys |= chance.choice([{}, {"min_ok": 1}, {"when": "item != 'bell'"}])
                 names.lists.append(tag)
             case "samples":
                 keys |= {"prompt": prompt, "samples": 3, **chance.choice([{}, {"seed": 1}])}
@@ -228,7 +234,7 @@ class Services:
     def __init__(self, fake_server, kind="openai"):
         self.bought = Counter()
         self.tags = []
-        """For each chat request: its tag, and whether it is a repair or a tool turn."""
+        """For each chat request: its tag, and whether it is a repair, a tool turn or an overflow."""
         self.on_request = bool
         self.salt = str
         """Gives a text that is mixed into each reply."""
@@ -239,7 +245,11 @@ class Services:
         self.on_request()
         request = json.dumps([call.model, call.messages, call.body.get("seed")], ensure_ascii=False)
         is_first = len(call.messages) == 1 + bool(call.system)
-        self.tags.append((re.search(r"s\d+(?=:)", request)[0], not is_first and call.prompt != "And then?"))
+        overflows = LONG in request and call.model == "writer"
+        is_extra = overflows or not (is_first or call.prompt == "And then?")
+        self.tags.append((re.search(r"s\d+(?=:)", request)[0], is_extra))
+        if overflows:
+            return Failure(400, "It is too long.", code="context_length_exceeded")
         if REFUSED in request:
             return Failure(400, "No.")
         if CUT in request:
