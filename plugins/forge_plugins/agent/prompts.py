@@ -127,7 +127,9 @@ def review(step: PlanStep, content: Any) -> str:
 
 def conclusion(goal: str, artifacts: list[Artifact]) -> str:
     return _joined(
-        f"Goal: {goal}", *map(_result, artifacts), "From these results, give the final answer to the goal."
+        *map(_result, artifacts),
+        f"Goal: {goal}",
+        "From these results, write the reply that the goal asks for.",
     )
 
 
