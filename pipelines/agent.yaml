@@ -14,7 +14,7 @@ steps:
     uses: agent
     with:
       goal: "Write {{ customer }} a short quote, with the total price, for this order: {{ order }}"
-      max_steps: 3
+      max_steps: 2
       specialists:
         pricer:
           system: You price orders for a bicycle shop. Take every price from the tool, and never guess.

@@ -54,7 +54,7 @@ PASSED = {"verdict": "completed"}
 
 def part_of(call):
     asked = next(each["content"] for each in call.messages if each["role"] == "user")
-    marks = {"Write a plan": "plan", "Review this": "review", "give the final answer": "answer"}
+    marks = {"Write a plan": "plan", "Review this": "review", "the final reply": "answer"}
     return next((part for mark, part in marks.items() if mark in asked), None) or call.system.split()[1][:-1]
 
 
@@ -144,7 +144,7 @@ def test_it_returns_the_plan_the_artifacts_and_an_answer(run, fake_server, write
         ("answer", "fake", False),
     ]
     assert "finder: You find. (tools: look)" in server.calls[0].prompt
-    assert all(text in server.calls[4].prompt for text in ("Explain tides", "Found 42", "- Draft"))
+    assert all(text in server.calls[4].prompt for text in ("Explain tides", "Found 42", "): Draft"))
     assert all(text in server.calls[6].prompt for text in ("Found 42", "A draft"))
 
 

@@ -30,7 +30,7 @@ def team(write="A **draft**"):
         parts = {
             "Write a plan": PLAN,
             "Review this": {"verdict": "completed"},
-            "give the final answer": "The moon",
+            "the final reply": "The moon",
         }
         return next((answer for mark, answer in parts.items() if mark in call.prompt), write)
 
@@ -410,9 +410,7 @@ def test_a_reply_to_a_deleted_chat_says_that_it_is_not_saved(console, fake_serve
 )
 def test_an_agents_answer_streams_and_is_kept(console, fake_server, wait_until, answer, status, text):
     answers = iter(answer if isinstance(answer, list) else [answer])
-    server = fake_server(
-        lambda call: next(answers) if "give the final answer" in call.prompt else team()(call)
-    )
+    server = fake_server(lambda call: next(answers) if "the final reply" in call.prompt else team()(call))
     api, streamed = console(server), ""
     with api.open("POST", "chats/new/messages", {"content": "Tides", "agent": True}) as response:
         for event in map(json.loads, response):

@@ -207,7 +207,7 @@ class AgentRun:
         step.mark("running")
         emit("step-started", plan=plan)
         emit("specialist-thinking-started")
-        prompt = prompts.assignment(self._goal, plan, step, self._artifacts, bool(roles.tools[name]))
+        prompt = prompts.assignment(self._goal, step, self._artifacts, bool(roles.tools[name]))
         messages = _messages(self._systems[name], prompt)
         thinking = ThinkingEvents(emit) if self._context.observed else None
         try:

@@ -101,16 +101,16 @@ def planning(goal: str, roster: list[str], max_steps: int) -> str:
     )
 
 
-def assignment(goal: str, plan: Plan, step: PlanStep, artifacts: list[Artifact], has_tools: bool) -> str:
-    """It does not offer to give up, since a small model takes the offer."""
+def assignment(goal: str, step: PlanStep, artifacts: list[Artifact], has_tools: bool) -> str:
+    """It offers no way to give up, since a small model takes it."""
+    part = f"Your part ({step.title}): {'; '.join(each.title for each in step.sub_steps)}"
+    if has_tools:
+        return _joined(
+            *_facts(artifacts), part, f"Look up what you need with your tools. The request:\n{goal}"
+        )
+    # Asked a question outright, a small model says that it cannot know, though the facts are there.
     return _joined(
-        f"Goal: {goal}",
-        f"Plan: {plan.title}. {plan.overview}",
-        *map(_result, artifacts),
-        _task(step),
-        "Do this step now with your tools, and reply with its result. If a tool fails, say so."
-        if has_tools
-        else "Write the result of this step now, from the facts above.",
+        f"The request: {goal}", part, *_facts(artifacts), "Write your part now, with any figures above."
     )
 
 
@@ -126,19 +126,14 @@ def review(step: PlanStep, content: Any) -> str:
 
 
 def conclusion(goal: str, artifacts: list[Artifact]) -> str:
+    """It does not say "goal", which a small model then restates in place of meeting it."""
     return _joined(
-        *map(_result, artifacts),
-        f"Goal: {goal}",
-        "From these results, write the reply that the goal asks for.",
+        f"The request: {goal}", *_facts(artifacts), "Turn these facts into the final reply to the request."
     )
 
 
-def _task(step: PlanStep) -> str:
-    return "\n".join([f"Step {step.number}: {step.title}", *(f"- {each.title}" for each in step.sub_steps)])
-
-
-def _result(artifact: Artifact) -> str:
-    return f"Result of step {artifact.number} ({artifact.title}):\n{as_text(artifact.content)}"
+def _facts(artifacts: list[Artifact]) -> list[str]:
+    return ["Facts found so far:", *(as_text(each.content) for each in artifacts)] if artifacts else []
 
 
 def _joined(*paragraphs: str) -> str:
