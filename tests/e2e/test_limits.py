@@ -28,10 +28,11 @@ def impatient(monkeypatch):
 def test_every_limit_is_in_the_manual_with_its_value():
     for name, value in vars(limits).items():
         if name.isupper() and name != "MB":
-            (line,) = (line for line in MANUAL.splitlines() if f"`{name}`" in line)
+            lines = [line for line in MANUAL.splitlines() if f"`{name}`" in line]
             sizes = [f"{value / limits.MB:g} MB", f"{value / 1024:g} KB"]
             spellings = "|".join(sizes if name.endswith("BYTES") else [f"{value:,}"])
-            assert re.search(rf"(?<![\d,])({spellings})(?!,?\d)", line), name
+            assert lines, name
+            assert all(re.search(rf"(?<![\d,])({spellings})(?!,?\d)", line) for line in lines), name
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,8 @@ PROGRAM_OF_FIXTURE = {"ollama": "ollama", "llama_server": "llama-server", "llama
 def pytest_runtest_setup(item):
     for fixture, program in PROGRAM_OF_FIXTURE.items():
         if fixture in item.fixturenames and not shutil.which(program):
-            give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+            is_required = os.environ.get("CI") == "true" and os.environ.get("FORGE_TEST_REAL")
+            give_up = pytest.fail if is_required else pytest.skip
             give_up(f"{item.name} needs {program} on PATH")
 
 
