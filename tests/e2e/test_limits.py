@@ -29,8 +29,8 @@ def test_every_limit_is_in_the_manual_with_its_value():
     for name, value in vars(limits).items():
         if name.isupper() and name != "MB":
             lines = [line for line in MANUAL.splitlines() if f"`{name}`" in line]
-            sizes = [f"{value / limits.MB:g} MB", f"{value / 1024:g} KB"]
-            spellings = "|".join(sizes if name.endswith("BYTES") else [f"{value:,}"])
+            sizes = [f"{value / limits.MB:g} MB", f"{value / 1024:g} KB", f"{value / 1024 / limits.MB:g} GB"]
+            spellings = "|".join([*sizes, f"{value:,} bytes"] if name.endswith("BYTES") else [f"{value:,}"])
             assert lines, name
             assert all(re.search(rf"(?<![\d,])({spellings})(?!,?\d)", line) for line in lines), name
 

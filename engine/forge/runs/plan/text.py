@@ -24,7 +24,7 @@ def plan_lines(last: Planner) -> Iterator[str]:
         for key in planner.skipped:
             yield f"`{key}` reads answers that are not stored yet, so it is taken to drop no row."
         if any(each.cut_short for each in planner.earlier[: number - 1]):
-            yield "These are lower bounds: some rows of an earlier phase could not be followed."
+            yield "These figures may be off: some rows of an earlier phase could not be followed."
         yield from _phase_lines(planner)
         yield from [""] * (count > 1)
     if last.replay.cut_off_by:

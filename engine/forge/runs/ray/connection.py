@@ -40,7 +40,6 @@ def connected(address: str, calls_of: Config | None = None) -> Iterator[Schedule
     with ExitStack() as stack:
         stack.enter_context(patch.dict(os.environ, variables))
         import ray
-        from ray.exceptions import RayError
 
         from forge.runs.ray.driver import RayScheduler
 
@@ -49,7 +48,7 @@ def connected(address: str, calls_of: Config | None = None) -> Iterator[Schedule
         try:
             with without_api_server():
                 ray.init(address, include_dashboard=False, logging_level=logging.ERROR)
-        except (ConnectionError, RuntimeError, ValueError, RayError) as error:
+        except Exception as error:  # Ray raises a bare Exception when a node is slow to start.
             raise UsageError(Problem(f"--ray {address}: {error}", hint=_HINT)) from None
         if signal.getsignal(signal.SIGTERM) is not on_terminate:
             signal.signal(signal.SIGTERM, on_terminate)
