@@ -1,10 +1,6 @@
 """`api: responses` on real llama-server and real Ollama."""
 
-import asyncio
-
 import pytest
-
-from forge.runtime.pull import ensure_model
 
 pytestmark = pytest.mark.real
 
@@ -36,12 +32,6 @@ CUT = "steps: {a: {prompt: Count to 50., max_tokens: 3}}"
 
 
 @pytest.fixture
-def gguf():
-    """A model that calls tools."""
-    return asyncio.run(ensure_model("hf:ibm-granite/granite-4.0-350m")).path
-
-
-@pytest.fixture
 def check(run):
     def check(server):
         for stream in True, False:
@@ -55,11 +45,16 @@ def check(run):
     return check
 
 
-def test_on_llama_server(check, llama_server, run, write):
-    write("tools.py", TOOL)
-    (row,) = run(TOOL_LOOP, llama_server, model=llama_server.model, api="responses", stream=True).rows
-    assert "17" in (row["tool"] or ""), row
-    check(llama_server)
+class TestWithTools:
+    @pytest.fixture
+    def gguf(self, granite):
+        return granite
+
+    def test_on_llama_server(self, check, llama_server, run, write):
+        write("tools.py", TOOL)
+        (row,) = run(TOOL_LOOP, llama_server, model=llama_server.model, api="responses", stream=True).rows
+        assert "17" in (row["tool"] or ""), row
+        check(llama_server)
 
 
 def test_on_ollama(check, ollama):
