@@ -402,3 +402,9 @@ def test_merged_shards_give_the_figures_of_one_run(run, run_forge, labeller, tmp
     assert run_forge(*merge).exit_code == 1
     whole, merged = (json.loads((tmp_path / f"{name}.json").read_text()) for name in ("whole", "merged"))
     assert (merged["combinations"], merged["comparisons"]) == (whole["combinations"], whole["comparisons"])
+
+
+def test_rows_with_no_spread_claim_no_certainty(score):
+    rows = [{"a": label, "b": label} for label in "xxxyyyy"]
+    found = score(rows, {"s": {"predicted": "got", "expected": "b", "aggregate": "macro_f1"}})["scores"]["s"]
+    assert (found["value"], found["interval"]) == (1, None)

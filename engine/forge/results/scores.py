@@ -176,8 +176,8 @@ class _Scoring:
                 # Resampling rows that all agree would claim certainty.
                 count = len(blocks.blocks)
                 result.interval = Rate(passed=round(blocks.value * count), checked=count).interval
-            else:
-                result.interval = blocks.interval
+            elif (interval := blocks.interval) and interval[0] < interval[1]:
+                result.interval = interval
         result.highest = self._highest.value if self._highest else None
         for source, slices in self._slices.items():
             result.by[source] = {
