@@ -12,7 +12,6 @@ from forge.call.scope import CallScope
 from forge.core.errors import SetupError
 from forge.core.events import RunEvent
 from forge.core.formats import Row
-from forge.results.text import combination_finder
 from forge.runs.job import Job
 from forge.runs.row import RowRun, WorkItem
 from forge.steps.concurrency import run_all, side_by_side
@@ -60,7 +59,6 @@ class RowQueue:
         self._sinks = sinks
         is_measured = job.pipeline.checks or job.pipeline.scores
         self._is_exploded = bool(is_measured and job.checked_input.exploded_from)
-        self._combination_of = combination_finder([graph.matrix for graph in job.graphs])
         self._running: dict[int, RowRun] = {}
 
     async def run(self, scheduler: Scheduler, give_up: asyncio.Event) -> None:
@@ -109,7 +107,7 @@ class RowQueue:
         self.scope.usage.reused += reused
         if self._is_exploded:
             facts = row["_forge"]
-            facts["exploded_from"] = self.job.source_of(facts["row"], self._combination_of(facts["matrix"]))
+            facts["exploded_from"] = self.job.source_of(facts["row"], run.combination)
         for sink in self._sinks:
             sink.add(place, row)
         if self.session.observers:
