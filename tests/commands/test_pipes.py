@@ -64,3 +64,9 @@ def test_sigterm_ends_a_merge_that_nobody_reads(run, server, spawn_forge):
     process.stdout.read(1)
     process.send_signal(signal.SIGTERM)
     assert process.wait(20) == 143
+
+
+def test_what_a_library_writes_as_the_process_exits_is_not_lost(pipeline, write, spawn_forge):
+    write("late.py", "import atexit, sys\natexit.register(sys.stderr.write, 'goodbye\\n' * 300_000)")
+    process = spawn_forge("run", pipeline("plugins: [late.py]\nsteps: {one: {value: '1'}}"))
+    assert process.communicate(timeout=20)[1].count("goodbye") == 300_000

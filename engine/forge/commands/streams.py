@@ -33,13 +33,14 @@ class Spool(io.RawIOBase):
         self._sent = self._size = 0
         self._changed = threading.Condition()
         self._failure: OSError | None = None
-        self._process = os.getpid()
+        self._process: int | None = os.getpid()
+        """The one whose thread passes bytes on. A fork has no such thread."""
         threading.Thread(target=self._pass_on, name="forge-spool", daemon=True).start()
 
     def write(self, data: Buffer) -> int:
         if self._failure:
             raise self._failure
-        if os.getpid() != self._process:  # A fork has no thread to pass it on.
+        if os.getpid() != self._process:
             return int(self._target.write(data))
         with self._changed:
             self._backlog.seek(self._size)
@@ -55,6 +56,10 @@ class Spool(io.RawIOBase):
         if self._failure:
             raise self._failure
         return not self._size
+
+    def write_through(self) -> None:
+        """For a library that kept the stream and writes at exit, when the thread may be cut off."""
+        self._process = None
 
     def _pass_on(self) -> None:
         try:
@@ -118,7 +123,10 @@ class Streams:
             for stream in (self._stderr, self.stdout):
                 with suppress(OSError):
                     is_cut |= not self._deliver(stream)
-        if is_cut and self._signal:
+        if not is_cut:
+            for spool in self._spools.values():
+                spool.write_through()
+        elif self._signal:
             raise click.exceptions.Exit(128 + self._signal)
 
     def hurry(self, signal: int) -> None:
