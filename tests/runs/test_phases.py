@@ -341,6 +341,43 @@ def test_a_plan_marks_the_figures_of_a_phase_that_lacks_rows(pipeline, run_forge
     assert re.search(r"^b +(about )?1\+ ", run_forge("plan", "pipeline.yaml").stdout, re.MULTILINE)
 
 
+@pytest.mark.parametrize(
+    ("reshaping", "planned", "made"),
+    [
+        ("{where: n > 0}", "2+", 2),
+        ("{sort: n}", "2+", 2),
+        ("{top: 1}", "about 1+", 0),
+        ("{sort: n, top: 2}", "about 2+", 1),
+        ("{unique: kind}", "about 1+", 0),
+        ("{group_by: {n: kind == 'x' and 2}}", "about 1+", 1),
+    ],
+)
+def test_a_plan_gives_no_bound_where_rows_that_it_lacks_could_displace_others(
+    pipeline, run_forge, fake_server, write, reshaping, planned, made
+):
+    write("code.py", "def one(): return 1")
+    server = fake_server()
+    text = """
+    input: [{n: 1, kind: x}, {n: 2, kind: x}, {n: 3, kind: x}]
+    steps: {a: {when: n == 1, uses: python, with: {function: 'code.py:one'}}}
+    then:
+      - {input: RESHAPING, steps: {b: {value: n}}}
+      - steps: {c: {when: n > 1, prompt: 'On {{ n }}'}}
+    """
+    path = pipeline(text.replace("RESHAPING", reshaping), server)
+    assert re.search(rf"^c +{re.escape(planned)} ", run_forge("plan", path).stdout, re.MULTILINE)
+    assert (run_forge("run", path).exit_code, len(server.calls)) == (0, made)
+
+
+def test_a_plan_is_unsure_of_the_top_rows_by_an_answer_that_it_made_up(pipeline, run_forge, fake_server):
+    text = """
+    input: [{n: 1}, {n: 2}]
+    steps: {a: {prompt: '{{ n }}', schema: {type: integer}}}
+    then: [{input: {sort: a, top: 1}, steps: {b: {when: n == 2, prompt: Hi}}}]
+    """
+    assert re.search(r"^b +about 0 ", run_forge("plan", pipeline(text, fake_server())).stdout, re.MULTILINE)
+
+
 def test_causes_that_tie_are_listed_in_the_order_of_the_output(run, fake_server):
     server = fake_server(lambda call: Failure(400, delay=0.2))
     text = "matrix: {k: [1, 2]}\nsteps: {slow: {when: k == 1, prompt: Hi}, quick: {when: k == 2, value: k.x}}"

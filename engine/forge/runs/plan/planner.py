@@ -39,6 +39,8 @@ _MOST_LISTED_ROWS = 10
 _MOST_MADE_UP_TOKENS = 8192
 _REFUSALS = (ErrorCode.OVERFLOW, ErrorCode.UNSUPPORTED_CONTENT, ErrorCode.MODEL_NOT_FOUND)
 _MADE_UP_DIMENSIONS = 384
+_COMPARING_KEYS = frozenset({"unique", "group_by", "top"})
+"""What these do with a row depends on the other rows. `sort` changes which are kept only through `top`."""
 
 
 class Spending(Struct):
@@ -118,6 +120,10 @@ class Planner:
         """Those of this phase's input that may hold a made-up answer."""
         self.skipped: list[str] = []
         """The keys of that input that read one, and so drop no row."""
+        self.lacks_rows = False
+        """Some rows of an earlier phase could not be followed."""
+        self.may_have_other_rows = False
+        """The rows of this phase need not be among those of a run, so its counts bound nothing."""
         self._guessed_in_any_row: set[str] = set()
         self._assume_conditions()
 
@@ -128,6 +134,9 @@ class Planner:
             guessed |= {ROW, ROWS, *reshaping.explode, *(reshaping.group_by or ())}
         filters = {"where": reshaping.where, "unique": reshaping.unique}
         self.skipped = [key for key, each in filters.items() if each and not guessed.isdisjoint(each.names)]
+        self.lacks_rows |= bool(self.cut_short)
+        if (self.lacks_rows or guessed) and not _COMPARING_KEYS.isdisjoint(reshaping.keys):
+            self.may_have_other_rows = True
         self.job, self.guessed_columns, self._guessed_in_any_row = phase, guessed, set()
         self.steps, self.cut_short = defaultdict(self.steps.default_factory), defaultdict(int)
         self._assume_conditions()

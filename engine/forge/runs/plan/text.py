@@ -23,7 +23,7 @@ def plan_lines(last: Planner) -> Iterator[str]:
             yield f"Phase {number} of {count}"
         for key in planner.skipped:
             yield f"`{key}` reads answers that are not stored yet, so it is taken to drop no row."
-        if any(each.cut_short for each in planner.earlier[: number - 1]):
+        if planner.lacks_rows:
             yield "These figures may be off: some rows of an earlier phase could not be followed."
         yield from _phase_lines(planner)
         yield from [""] * (count > 1)
@@ -43,7 +43,9 @@ def _asking(planner: Planner) -> list[str]:
 def _phase_lines(planner: Planner) -> Iterator[str]:
     job = planner.job
     plans = {name: planner.steps[name] for name in job.pipeline.step_names}
-    rows = f"{'about ' * bool(planner.guessed_columns)}{counted(job.size, 'row')}"
+    rows = (
+        f"{'about ' * bool(planner.guessed_columns or planner.may_have_other_rows)}{counted(job.size, 'row')}"
+    )
     if len(job.graphs) > 1 and not job.binding.phase:
         rows += f" ({job.checked_input.count:,} for each of {len(job.graphs)} combinations)"
     yield f"{counted(len(plans), 'step')}, {rows}"
@@ -62,7 +64,7 @@ def _phase_lines(planner: Planner) -> Iterator[str]:
     for name, plan in plans.items():
         for (code, is_estimate), failures in plan.failures.items():
             verb = "overflow" if code == "OVERFLOW" else f"fail with {code}"
-            verb = f"{'may' if is_estimate else 'would'} {verb}"
+            verb = f"{'may' if is_estimate or planner.may_have_other_rows else 'would'} {verb}"
             rows = ", ".join(map(str, failures.rows)) + ", …" * (failures.last_row > failures.rows[-1])
             yield f"{name}: {counted(failures.count, 'row')} {verb}: {rows}\n{failures.message}"
     yield from _caveats(planner, plans)
@@ -106,8 +108,8 @@ def _figures(totals: list[tuple[str, list[tuple[Planner, str]]]], budgeted: Plan
                 tokens_out += usage.output_tokens
                 usd += price.of(usage) if price else 0
                 has_unpriced |= price is None
-        is_partial = any(_is_lower_bound(planner, name) for planner, name in steps)
-        about = "about " * any(plan.estimated_calls for plan in plans)
+        is_partial = any(_leaves_calls_out(planner, name) for planner, name in steps)
+        about = "about " * any(_is_estimate(planner, name) for planner, name in steps)
         cost = "unknown" if has_unpriced and not usd else f"${usd:,.4f}{'+' * (has_unpriced or is_partial)}"
         stored = sum(plan.stored for plan in plans)
         rows.append(
@@ -127,9 +129,12 @@ def _figures(totals: list[tuple[str, list[tuple[Planner, str]]]], budgeted: Plan
             yield f"That is more than budget.{name}, {ceiling:,}, so the run may stop early."
 
 
-def _is_lower_bound(planner: Planner, name: str) -> bool:
-    lacks_rows = any(each.cut_short for each in planner.earlier[: planner.job.binding.phase])
-    return bool(name in planner.cut_short or planner.replay.cut_off_by or lacks_rows)
+def _is_estimate(planner: Planner, name: str) -> bool:
+    return bool(planner.steps[name].estimated_calls) or planner.may_have_other_rows
+
+
+def _leaves_calls_out(planner: Planner, name: str) -> bool:
+    return bool(name in planner.cut_short or planner.replay.cut_off_by or planner.lacks_rows)
 
 
 def _caveats(planner: Planner, plans: dict[str, StepPlan]) -> Iterator[str]:
@@ -144,7 +149,8 @@ def _caveats(planner: Planner, plans: dict[str, StepPlan]) -> Iterator[str]:
             yield f"{name}: a {left_out[name]} step is run only with --run-code."
         elif name in planner.cut_short and steps[name].askers:
             rows = counted(planner.cut_short[name], "row")
-            yield f"{name}: a lower bound. {rows} could not be followed to its end."
+            bound = "" if _is_estimate(planner, name) else "a lower bound. "
+            yield f"{name}: {bound}{rows} could not be followed to its end."
         if plan.estimated_calls:
             yield f"{name}: an estimate. {plan.estimated_calls:,} of its calls follow answers not yet stored."
         if plan.texts:
