@@ -6,6 +6,7 @@ import re
 import subprocess
 import time
 import urllib.request
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -42,15 +43,17 @@ def lay_out(folder: Path, inputs: int, url: str, step: int) -> None:
     (folder / "pipeline.yaml").write_text(json.dumps(pipeline))
 
 
-def timed(url: str, **query: object) -> tuple[float, Any]:
+def get(key: str, url: str, **query: object) -> tuple[float, Any]:
     """Milliseconds, and the answer."""
     direct, started = urllib.request.build_opener(urllib.request.ProxyHandler({})), time.perf_counter()
-    with direct.open(f"{url}?{urlencode(query)}") as response:
+    request = urllib.request.Request(f"{url}?{urlencode(query)}", headers={"x-api-key": key})
+    with direct.open(request) as response:
         answer = json.load(response)
     return 1000 * (time.perf_counter() - started), answer
 
 
-def measure(origin: str, rows: int, repeats: int) -> list[list[str]]:
+def measure(origin: str, key: str, rows: int, repeats: int) -> list[list[str]]:
+    timed = partial(get, key)
     new, old = (run["id"] for run in timed(f"{origin}/api/runs")[1]["runs"])
     run = f"{origin}/api/runs/{new}"
     lines = [
@@ -105,8 +108,8 @@ def main() -> None:
             [FORGE, "view"], cwd=folder, env={}, stderr=subprocess.PIPE, text=True
         ) as viewer:
             try:
-                origin = re.search("http://[^/]+", viewer.stderr.readline())[0]
-                lines = measure(origin, options.rows, options.repeats)
+                origin, key = re.search(r"(http://[^/]+)/\?key=(\w+)", viewer.stderr.readline()).groups()
+                lines = measure(origin, key, options.rows, options.repeats)
             finally:
                 viewer.terminate()
     print(markdown([["Request", "Found", "Median", "Slowest", "Target"], *lines]))

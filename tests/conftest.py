@@ -145,11 +145,11 @@ def listening(spawn_forge, tmp_path, wait_until):
         with log.open("w") as file:
             env = os.environ | (env or {})
             process = spawn_forge(command, "--port", 0, *args, stdout=file, stderr=file, env=env)
-        ready = re.compile(r"(?:Serving|Viewing) on (http://[^\s/]+)(?:/#/runs/?(\S*))?\s")
+        ready = re.compile(r"(?:Serving|Viewing) on (http://[^\s/]+)(?:/\?key=(\w+)#/runs/?(\S*))?\s")
         wait_until(lambda: ready.search(log.read_text()) or process.poll() is not None)
         found = ready.search(log.read_text())
         assert found, log.read_text()
-        process.url, process.run, process.log = found[1], found[2], log
+        process.url, process.key, process.run, process.log = *found.groups(), log
         return process
 
     return listening
@@ -157,7 +157,7 @@ def listening(spawn_forge, tmp_path, wait_until):
 
 @pytest.fixture
 def view(listening):
-    """Start `forge view ARGS`. Its `run` is the id of the one that it opens."""
+    """Start `forge view ARGS`. It has a `key`, and its `run` is the id of the one that it opens."""
     return partial(listening, "view")
 
 

@@ -2,7 +2,10 @@
 
 import gzip
 import json
+import os
 import re
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from playwright.sync_api import expect
@@ -202,6 +205,36 @@ def test_it_needs_no_server_or_key_and_an_output_is_enough(labeller, run, view, 
     assert viewer.find(id, "changes", against=viewer.ids()[0], flip="same")["total"] == 240
 
 
+def test_only_the_printed_key_opens_the_runs(labeller, run, view):
+    run(MATRIX, labeller)
+    viewing, other = view("pipeline.yaml"), view("pipeline.yaml")
+    viewer = Viewer(viewing)
+    assert viewer.ids() == [viewing.run]
+    for viewer.headers in ({}, {"Authorization": "Bearer "}, Viewer(other).headers):
+        for path in ("", *(f"/{viewing.run}{each}" for each in ("", "/rows", "/rows/1", "/report"))):
+            with pytest.raises(LookupError, match="401 Open the whole address"):
+                viewer.get(path)
+
+
+def test_a_browser_gets_the_key_from_a_private_file(labeller, run, spawn_forge, write, tmp_path, wait_until):
+    run(MATRIX, labeller)
+    write("browser", '#!/bin/sh\necho "$1" > given.part && mv given.part given\n')
+    (tmp_path / "browser").chmod(0o700)
+    screen, terminal = os.openpty()
+    env = os.environ | {"BROWSER": str(tmp_path / "browser"), "DISPLAY": ":0"}
+    process = spawn_forge("view", stderr=terminal, env=env)
+    wait_until((tmp_path / "given").exists)
+    page = Path.from_uri((tmp_path / "given").read_text().strip())
+    assert page.stat().st_mode & 0o077 == 0
+    url, key = re.search(r"url=(http://[^/]+)/\?key=(\w+)#", page.read_text()).groups()
+    assert len(Viewer(SimpleNamespace(url=url, key=key)).ids()) == 1
+    process.terminate()
+    process.communicate()
+    os.close(screen)
+    os.close(terminal)
+    assert not page.exists()
+
+
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
@@ -227,6 +260,8 @@ def test_in_a_browser_pictures_lead_to_rows_and_the_address_keeps_the_place(
     page.set_default_timeout(30_000)
     page.set_viewport_size({"width": 360, "height": 700})
     page.goto(f"{viewing.url}/#/runs/{viewing.run}")
+    expect(page.locator("main")).to_contain_text("Open the whole address", timeout=30_000)
+    page.goto(f"{viewing.url}/?key={viewing.key}#/runs/{viewing.run}")
     lines, count = page.locator(".line:visible"), page.locator("#count")
 
     def fits():

@@ -16,10 +16,12 @@ def words(markup):
 class Viewer:
     def __init__(self, server):
         self.url = server.url
+        self.headers = {"Authorization": f"Bearer {key}"} if (key := getattr(server, "key", None)) else {}
 
     def get(self, path, **query):
+        request = urllib.request.Request(f"{self.url}/api/runs{path}?{urlencode(query)}", None, self.headers)
         try:
-            with urllib.request.urlopen(f"{self.url}/api/runs{path}?{urlencode(query)}") as response:
+            with urllib.request.urlopen(request) as response:
                 return response.read().decode()
         except urllib.error.HTTPError as error:
             with error:

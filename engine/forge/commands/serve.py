@@ -43,7 +43,6 @@ def view(target: Path | None, port: int, no_open: bool) -> None:
     import asyncio
     import os
     import sys
-    import webbrowser
 
     from forge.core.loop import run_loop
     from forge.serve import view
@@ -51,12 +50,12 @@ def view(target: Path | None, port: int, no_open: bool) -> None:
     runs, first = view.runs_for(target)
     # Without a display, a browser for the terminal would take it over.
     has_display = sys.platform in ("darwin", "win32") or {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys()
-    on_ready = webbrowser.open if has_display and sys.stderr.isatty() and not no_open else bool
+    opens = bool(has_display) and sys.stderr.isatty() and not no_open
 
     async def until_signalled() -> None:
         loop, signals = asyncio.get_running_loop(), asyncio.Queue[int]()
         with on_signals(lambda number: loop.call_soon_threadsafe(signals.put_nowait, number)):
-            await view.view(runs, first, port, on_ready, signals)
+            await view.view(runs, first, port, signals, opens=opens)
 
     run_loop(until_signalled())
 

@@ -32,7 +32,7 @@ class _Open(Struct):
 
 class KeptRuns:
     def __init__(self, store_folder: Callable[[], Path], output: KeptRun | None = None) -> None:
-        self._store_folder = store_folder
+        self.store_folder = store_folder
         self._output = output
         self._open: dict[str, _Open] = {}
         """The one that was used last comes last."""
@@ -41,7 +41,7 @@ class KeptRuns:
         """To be held while an index is asked for and used."""
 
     def listing(self) -> dict[str, Any]:
-        store = self._store_folder()
+        store = self.store_folder()
         records = list(records_in(store))
         names = _distinct_names({record.pipeline for _, record in records})
         runs = [self._entry(folder, record) | {"name": names[record.pipeline]} for folder, record in records]
@@ -98,7 +98,7 @@ class KeptRuns:
 
     def _stamp(self, id: str) -> object:
         """It changes when the run's rows or calls go."""
-        if (found := record_named(self._store_folder(), id)) is None:
+        if (found := record_named(self.store_folder(), id)) is None:
             return None
         folder, record = found
         return frozenset(folder.glob("*.json*")), record.version == 1 and _lost_rows(*found)
@@ -106,7 +106,7 @@ class KeptRuns:
     def _run(self, id: str) -> KeptRun:
         if id == OUTPUT and self._output:
             return self._output
-        if (found := record_named(self._store_folder(), id)) and found[1].exit_code is not None:
+        if (found := record_named(self.store_folder(), id)) and found[1].exit_code is not None:
             with suppress(*UNREADABLE):
                 return _kept_run(*found)
         raise HttpError(404, "There are no results of that run. It may have made way for newer ones.")

@@ -1,8 +1,15 @@
-"""`forge view`: the Runs pages alone, on loopback. It reads no endpoint, so it needs no server and no key."""
+"""`forge view`: the Runs pages alone, on loopback and behind a random key. It reads no endpoint."""
 
 import asyncio
+import html
 import logging
-from collections.abc import Callable
+import os
+import secrets
+import tempfile
+import threading
+import webbrowser
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from aiohttp import web
@@ -21,6 +28,8 @@ from forge.serve.kept_runs import OUTPUT, KeptRuns
 from forge.store.history import FileId, records_in
 
 log = logging.getLogger("forge")
+_KEY = web.AppKey("key", str)
+_NO_KEY = "Open the whole address that forge view printed. Its key is new each time that it starts."
 
 
 def runs_for(target: Path | None) -> tuple[KeptRuns, str]:
@@ -64,11 +73,10 @@ def _run_that_wrote(output: Path, store: Path) -> Path | None:
     return None
 
 
-async def view(
-    runs: KeptRuns, first: str, port: int, on_ready: Callable[[str], object], signals: asyncio.Queue[int]
-) -> None:
-    """Serves until a signal comes. `on_ready` is given the address."""
+async def view(runs: KeptRuns, first: str, port: int, signals: asyncio.Queue[int], *, opens: bool) -> None:
+    """Serves until a signal comes. With `opens`, it starts a browser."""
     app = web.Application(middlewares=[_guard])
+    app[_KEY] = secrets.token_hex(24)
     app.on_response_prepare.append(add_security_headers)
     console.install(app, "view.html")
     runs_api.install(app, runs)
@@ -76,18 +84,32 @@ async def view(
     await runner.setup()
     try:
         _, origin = await start_site(runner, "127.0.0.1", port)
-        address = f"{origin}/#/runs/{first}".removesuffix("/")
+        address = f"{origin}/?key={app[_KEY]}#/runs/{first}".removesuffix("/")
         log.info("Viewing on %s (Ctrl+C stops it)", address)
-        on_ready(address)
-        await signals.get()
+        with _in_browser(address, runs.store_folder()) if opens else nullcontext():
+            await signals.get()
     finally:
         await runner.cleanup()
+
+
+@contextmanager
+def _in_browser(address: str, store: Path) -> Iterator[None]:
+    """Other users can read a browser's arguments, so it is given a private file that leads to the key."""
+    # A browser that is a snap cannot read the temporary folder.
+    folder = store if store.is_dir() and os.access(store, os.W_OK) else None
+    with tempfile.NamedTemporaryFile("w", prefix="view-", suffix=".html", dir=folder) as page:
+        page.write(f'<!doctype html><meta http-equiv="refresh" content="0;url={html.escape(address)}">')
+        page.flush()
+        # `open` waits for a browser that BROWSER names.
+        threading.Thread(target=webbrowser.open, args=[Path(page.name).as_uri()], daemon=True).start()
+        yield
 
 
 @web.middleware
 async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
-        check_caller(request, None)
+        check_caller(request, request.app[_KEY])
         return await handler(request)
     except HttpError as error:
-        return web.json_response({"error": {"message": error.message}}, status=error.status)
+        message = _NO_KEY if error.status == web.HTTPUnauthorized.status_code else error.message
+        return web.json_response({"error": {"message": message}}, status=error.status, headers=error.headers)

@@ -5,17 +5,23 @@ const KEY = "forge-key";
 const NO_KEY = "This server needs a key. Choose “Enter key” at the top of the page.";
 let asking = null;
 let declined = false;
+let givenKey;
+
+/** Sends this key, or none if it is null, and never asks for another. */
+export function useKey(key) {
+  givenKey = key ?? "";
+}
 
 /** Gives the Response, or throws an Error with the server's own message and `status`. */
 export async function request(path, { method, body, signal } = {}) {
   method ??= body === undefined ? "GET" : "POST";
   for (;;) {
-    const key = sessionStorage.getItem(KEY);
+    const key = givenKey ?? sessionStorage.getItem(KEY);
     const headers = key ? { Authorization: `Bearer ${key}` } : {};
     if (method !== "GET") headers["Content-Type"] = "application/json";
     const response = await fetch(path, { method, headers, signal, body: JSON.stringify(body) }).catch(lost);
     if (response.ok) return response;
-    if (response.status !== 401) throw await failure(response);
+    if (response.status !== 401 || givenKey !== undefined) throw await failure(response);
     if (!(await newKey(key))) throw Object.assign(new Error(NO_KEY), { status: 401 });
   }
 }
@@ -45,7 +51,7 @@ export function unlessGone(error) {
 }
 
 function lost(error) {
-  throw error.name === "AbortError" ? error : new Error("No connection to the server. Is forge serve running?");
+  throw error.name === "AbortError" ? error : new Error("No connection to the server. Is forge still running?");
 }
 
 async function failure(response) {
