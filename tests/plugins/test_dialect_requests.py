@@ -23,6 +23,7 @@ from forge import (
     ToolCall,
     ToolSpec,
 )
+from forge.core.settings import KeyCommand
 from forge.dialects import api_url, key_headers
 from forge_plugins.dialects.anthropic import AnthropicDialect
 from forge_plugins.dialects.ollama import OllamaDialect
@@ -145,6 +146,42 @@ def test_azure_dated_api_names_the_deployment():
         OpenAIDialect(None).build(Request(HI), where).url.endswith("/openai/deployments/m/chat/completions")
     )
     assert key_headers(where.endpoint, "openai") == {"api-key": "k"}
+
+
+@pytest.mark.parametrize(
+    ("url", "api", "from_program", "header"),
+    [
+        ("https://r.openai.azure.com", "openai", True, "Authorization"),
+        ("https://r.services.ai.azure.com/models", "openai", False, "api-key"),
+        ("https://r.services.ai.azure.com/anthropic", "anthropic", False, "x-api-key"),
+        ("https://r.services.ai.azure.com/anthropic", "anthropic", True, "Authorization"),
+        ("https://phi.eastus2.models.ai.azure.com", "openai", False, "Authorization"),
+        ("https://api.anthropic.com", "anthropic", True, "x-api-key"),
+    ],
+)
+def test_azure_takes_a_programs_key_as_a_bearer_token(url, api, from_program, header):
+    command = KeyCommand(("az",), Path(), {}) if from_program else None
+    headers = key_headers(Endpoint("e", url, api_key="k", key_command=command), api)
+    assert headers.keys() - {"anthropic-version"} == {header}
+    assert headers[header] == ("Bearer k" if header == "Authorization" else "k")
+
+
+@pytest.mark.parametrize("pasted", ["", "/chat/completions"])
+@pytest.mark.parametrize(
+    ("query", "added"), [("", "?api-version=2024-05-01-preview"), ("api-version=2025", "")]
+)
+def test_azure_foundry_gets_its_version_and_its_own_fields(pasted, query, added):
+    base = "https://r.services.ai.azure.com/models"
+    request = Request(HI, max_tokens=5, schema=SCHEMA)
+    built = OpenAIDialect(None).build(request, target("azure", url=base + pasted, query=query))
+    assert (built.url, built.body["max_tokens"]) == (f"{base}/chat/completions{added}", 5)
+    assert "topic" in built.body["messages"][0]["content"]
+
+
+def test_mistrals_name_for_the_size_of_a_vector():
+    request = Request(HI, purpose="embed", dimensions=8)
+    sent = OpenAIDialect(None).build_vectors(request, target("mistral")).body
+    assert (sent["output_dimension"], "dimensions" in sent) == (8, False)
 
 
 @pytest.mark.parametrize(

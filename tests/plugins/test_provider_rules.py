@@ -184,19 +184,45 @@ def test_x_should_retry_overrides_the_status(run, fake_server, status, advice, c
         ("https://api.groq.com", "/openai/v1"),
         ("https://api.fireworks.ai", "/inference/v1"),
         ("https://r.services.ai.azure.com/models", ""),
+        ("https://phi.eastus2.models.ai.azure.com", "/v1"),
     ],
 )
 def test_a_services_base_is_completed(url, added):
     assert api_url(forge.Endpoint("e", url), "chat/completions") == f"{url}{added}/chat/completions"
 
 
-def test_mistrals_seed_and_deepseeks_thinking(run, write, fake_server):
+def test_groqs_stream_that_was_stopped_early_is_no_answer(run, fake_server):
+    chunks = [
+        {"choices": [{"delta": {"content": "Half of"}}], "x_groq": {"id": "r"}},
+        {"choices": [{"delta": {}, "finish_reason": "stop"}], "x_groq": {"error": "over_capacity"}},
+    ]
+    server = fake_server(Raw([f"data: {json.dumps(each)}\n\n" for each in chunks]))
+    (row,) = run(ONE, server, stream=True, retries=0).rows
+    assert (row["a"], "over_capacity" in row["_forge"]["error"]["message"]) == (None, True)
+
+
+def test_mistrals_names_for_its_settings(run, write, fake_server):
     server = fake_server()
-    run(known_as("mistral", write) + "steps: {a: {prompt: Hi, seed: 7}}", server)
+    steps = "steps: {a: {prompt: Hi, seed: 7, top_k: 5, repeat_penalty: 1.1}}"
+    run(known_as("mistral", write) + steps, server)
+    sent = server.calls[0].body
+    assert (sent["random_seed"], sent["top_k"], sent["repetition_penalty"]) == (7, 5, 1.1)
+    assert not sent.keys() & {"seed", "repeat_penalty"}
+
+
+def test_a_field_that_mistral_forbids_is_left_out(run, write, fake_server):
+    detail = {"type": "extra_forbidden", "loc": ["body", "stream_options", "include_usage"]}
+    said = {"object": "error", "message": {"detail": [detail | {"msg": "Extra inputs are not permitted"}]}}
+    refusal = Raw(json.dumps(said), 422, "application/json")
+    server = fake_server(lambda call: refusal if "stream_options" in call.body else "Yes")
+    assert codes(run(known_as("mistral", write) + ONE, server, stream=True)) == ["ok"]
+
+
+def test_deepseeks_thinking_is_turned_off(run, write, fake_server):
+    server = fake_server()
     run(known_as("deepseek", write) + NO_REASONING, server)
-    mistral, deepseek = (call.body for call in server.calls)
-    assert (mistral["random_seed"], "seed" in mistral) == (7, False)
-    assert (deepseek["thinking"], "reasoning_effort" in deepseek) == ({"type": "disabled"}, False)
+    sent = server.calls[0].body
+    assert (sent["thinking"], "reasoning_effort" in sent) == ({"type": "disabled"}, False)
 
 
 def test_ollamas_cloud_models_need_no_listing(run, fake_server):

@@ -9,6 +9,8 @@ from forge.core.settings import Endpoint
 _PASTED_ROUTES = ("/chat/completions", "/v1/responses", "/v1/messages", "/api/chat")
 _BASE_PATHS = {"openrouter.ai": "/api/v1", "api.groq.com": "/openai/v1", "api.fireworks.ai": "/inference/v1"}
 _AZURE_HOSTS = (".azure.com", ".azure.us", ".azure.cn", ".azure-api.net")
+# A virtual machine, or an endpoint of one model, has neither Azure OpenAI's routes nor its key header.
+_OTHER_AZURE_HOSTS = (".cloudapp.", ".ml.azure.", ".models.ai.azure.")
 
 
 def api_url(endpoint: Endpoint, path: str) -> str:
@@ -28,14 +30,17 @@ def native_url(endpoint: Endpoint, path: str) -> str:
 
 def key_headers(endpoint: Endpoint, api: str) -> dict[str, str]:
     key = endpoint.api_key
-    if api == "anthropic":
-        version = {"anthropic-version": "2023-06-01"}
-        return {**version, "x-api-key": key} if key else version
+    headers = {"anthropic-version": "2023-06-01"} if api == "anthropic" else {}
     if not key:
-        return {}
+        return headers
+    on_azure = is_azure(endpoint.url)
     # A program gives Azure's Entra tokens. Its v1 routes take a plain key as a bearer token too.
-    in_own_header = is_azure(endpoint.url) and endpoint.key_command is None
-    return {"api-key": key} if in_own_header else {"Authorization": f"Bearer {key}"}
+    is_entra = on_azure and endpoint.key_command is not None
+    if is_entra or not (on_azure or api == "anthropic"):
+        headers["Authorization"] = f"Bearer {key}"
+    else:
+        headers["x-api-key" if api == "anthropic" else "api-key"] = key
+    return headers
 
 
 def fields_set(request: Request) -> set[str]:
@@ -58,8 +63,7 @@ def fields_set(request: Request) -> set[str]:
 def is_azure(url: str) -> bool:
     parts = urlsplit(url)
     host = parts.hostname or ""
-    # A virtual machine's name says nothing of the server that runs on it.
-    hosted = host.endswith(_AZURE_HOSTS) and ".cloudapp." not in host and ".ml.azure." not in host
+    hosted = host.endswith(_AZURE_HOSTS) and not any(part in host for part in _OTHER_AZURE_HOSTS)
     return hosted or "/openai/deployments/" in parts.path
 
 

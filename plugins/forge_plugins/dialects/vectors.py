@@ -23,7 +23,8 @@ def openai_request(request: Request, target: Target, url_of: Callable[[Target, s
         body |= {"query": request.messages[0].content, "documents": texts, "top_n": len(texts)}
     else:
         route = "embeddings"
-        body |= {"input": request.texts, "encoding_format": "base64", **_dimensions(request)}
+        size = _dimensions(request, "output_dimension" if target.server.kind == "mistral" else "dimensions")
+        body |= {"input": request.texts, "encoding_format": "base64", **size}
     return HttpRequest(url_of(target, route), key_headers(target.endpoint, "openai"), body, False)
 
 
@@ -37,8 +38,8 @@ def ollama_request(request: Request, target: Target) -> HttpRequest:
     return HttpRequest(native_url(endpoint, "api/embed"), key_headers(endpoint, "ollama"), body, False)
 
 
-def _dimensions(request: Request) -> dict[str, Any]:
-    return {"dimensions": request.dimensions} if request.dimensions else {}
+def _dimensions(request: Request, name: str = "dimensions") -> dict[str, Any]:
+    return {name: request.dimensions} if request.dimensions else {}
 
 
 class _Item(Struct, gc=False):

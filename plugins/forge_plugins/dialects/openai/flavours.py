@@ -69,6 +69,11 @@ _OPENAI = Flavour(
     shows_schema=True,
     strict_subset=True,
 )
+_FOUNDRY = Flavour(
+    unsendable=_lacking("Azure Foundry's API has no such setting", "top_k", "repeat_penalty"),
+    may_ignore_reasoning=True,
+)
+_FOUNDRY_VERSION = "2024-05-01-preview"
 _LLAMA_SERVER = Flavour(reasoning=_llama_server)
 _GENERIC = Flavour(setting_names(repeat_penalty="repetition_penalty"), may_ignore_reasoning=True)
 _FLAVOURS = {
@@ -86,9 +91,7 @@ _FLAVOURS = {
     ),
     "deepseek": Flavour(reasoning=_deepseek),
     "mistral": Flavour(
-        setting_names(seed="random_seed"),
-        _lacking("Mistral's API has no such setting", "top_k", "repeat_penalty"),
-        may_ignore_reasoning=True,
+        setting_names(seed="random_seed", repeat_penalty="repetition_penalty"), may_ignore_reasoning=True
     ),
     "lmstudio": Flavour(may_ignore_reasoning=True),
     "ollama": Flavour(
@@ -101,7 +104,12 @@ _FLAVOURS = {
 
 
 def flavour_of(target: Target) -> Flavour:
-    return _FLAVOURS.get(target.server.kind, _GENERIC)
+    return _FOUNDRY if _is_foundry(target) else _FLAVOURS.get(target.server.kind, _GENERIC)
+
+
+def _is_foundry(target: Target) -> bool:
+    """Azure's `/models` routes, which serve other makers' models under an API of their own."""
+    return target.server.kind == "azure" and api_url(target.endpoint, "").endswith("/models/")
 
 
 def unsendable(flavour: Flavour, target: Target) -> Mapping[str, str]:
@@ -116,6 +124,8 @@ def unsendable(flavour: Flavour, target: Target) -> Mapping[str, str]:
 def url_of(target: Target, route: str = "chat/completions") -> str:
     endpoint = target.endpoint
     url = api_url(endpoint, route)
+    if _is_foundry(target):
+        return url if "api-version=" in endpoint.query else f"{url}?api-version={_FOUNDRY_VERSION}"
     # Azure's dated API has a route for each deployment, but one for all responses.
     if "api-version=20" in endpoint.query and is_azure(endpoint.url):
         if route == "responses":

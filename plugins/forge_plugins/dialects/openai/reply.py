@@ -78,12 +78,18 @@ class _Usage(Struct, gc=False):
     prompt_cache_hit_tokens: int | None = None
 
 
+class _Groq(Struct, gc=False):
+    error: str | None = None
+    """Why it stopped a stream early."""
+
+
 class _Chunk(Struct, gc=False):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     model: str | None = None
     error: Any = None
     object: str | None = None
+    x_groq: _Groq | None = None
 
 
 _decode = json.Decoder(_Chunk, strict=False).decode
@@ -112,6 +118,8 @@ class _Reader:
     def read(self, chunk: _Chunk, payload: bytes) -> None:
         if chunk.error or chunk.object == "error":
             raise error_in_reply(payload)
+        if chunk.x_groq is not None and chunk.x_groq.error:
+            raise error_in_reply(json.encode({"error": chunk.x_groq.error}))
         if chunk.object == "response":  # From the batch of an earlier run, which had learnt to use that API.
             read_whole_response(self._reply, self._target, payload)
         elif chunk.usage is not None:
