@@ -17,11 +17,10 @@ from forge.serve.gateway.content import (
     document_from,
     image_at,
 )
-from forge.serve.gateway.extras import AnyEffort, OpenAIBody, TopCount, with_extras, within_range
+from forge.serve.gateway.extras import AnyEffort, OpenAIBody, with_extras, within_range
 from forge.serve.gateway.protocol import (
     ClientRequest,
     Count,
-    ModelName,
     RequestPart,
     decoded,
     described,
@@ -134,12 +133,7 @@ class _StreamOptions(RequestPart):
 
 class _Body(OpenAIBody):
     messages: Annotated[list[_Message], Meta(min_length=1)]
-    model: ModelName | None = None
-    stream: bool | None = None
     stream_options: _StreamOptions | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     repeat_penalty: float | None = None
@@ -153,7 +147,6 @@ class _Body(OpenAIBody):
     tools: list[_Tool] | None = None
     tool_choice: Literal["auto", "none", "required"] | _Tool | None = None
     logprobs: bool | None = None
-    top_logprobs: TopCount | None = None
     logit_bias: dict[str, int | float] | None = None
     verbosity: str | None = None
     prediction: Any = None

@@ -6,7 +6,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from forge.core.chat import Effort, Request
-from forge.serve.gateway.protocol import RequestPart
+from forge.serve.gateway.protocol import ModelName, RequestPart
 
 AnyEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 TopCount = Annotated[int, Meta(ge=0, le=20)]
@@ -21,7 +21,7 @@ _OPTIONAL = frozenset(
 _DEFAULTS = {"verbosity": "medium", "service_tier": "auto", "store": False, "parallel_tool_calls": True}
 
 
-class OpenAIBody(RequestPart, kw_only=True):
+class _Extras(RequestPart, kw_only=True):
     """The extras that both of OpenAI's protocols have."""
 
     parallel_tool_calls: bool | None = None
@@ -36,6 +36,17 @@ class OpenAIBody(RequestPart, kw_only=True):
     prompt_cache_retention: Any = None
     prompt_cache_options: Any = None
 
+
+class OpenAIBody(_Extras, kw_only=True):
+    """The fields that both of OpenAI's protocols have."""
+
+    model: ModelName | None = None
+    stream: bool | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    top_logprobs: TopCount | None = None
+
     def extras(self, more: tuple[str, ...] = ()) -> dict[str, Any]:
         given = {name: value for name in _SHARED + more if (value := getattr(self, name)) is not None}
         if not self.store:
@@ -43,7 +54,7 @@ class OpenAIBody(RequestPart, kw_only=True):
         return given
 
 
-_SHARED = OpenAIBody.__struct_fields__
+_SHARED = _Extras.__struct_fields__
 
 
 def within_range(effort: AnyEffort | None) -> Effort | None:

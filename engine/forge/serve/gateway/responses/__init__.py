@@ -16,12 +16,11 @@ from forge.serve.gateway.content import (
     document_from,
     image_at,
 )
-from forge.serve.gateway.extras import AnyEffort, OpenAIBody, TopCount, with_extras, within_range
+from forge.serve.gateway.extras import AnyEffort, OpenAIBody, with_extras, within_range
 from forge.serve.gateway.protocol import (
     SIGNATURE_MARK,
     ClientRequest,
     Count,
-    ModelName,
     RequestPart,
     decoded,
     described,
@@ -146,19 +145,13 @@ class _ReasoningOptions(RequestPart, omit_defaults=True):
 
 class _Body(OpenAIBody):
     input: Annotated[list[_Input], Meta(min_length=1)]
-    model: ModelName | None = None
     instructions: str | None = None
-    stream: bool | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
     max_output_tokens: Count | None = None
     reasoning: _ReasoningOptions | None = None
     text: _TextOptions | None = None
     tools: list[_Tool] | None = None
     tool_choice: Literal["auto", "none", "required"] | _Tool | None = None
     include: list[str] | None = None
-    top_logprobs: TopCount | None = None
     background: bool | None = None
     # Labels, which change no answer.
     stream_options: Any = None
