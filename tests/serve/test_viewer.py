@@ -149,6 +149,32 @@ def test_a_story_outlasts_an_edit_and_fresh_replies_and_any_two_runs_compare(fak
         viewer.find(new, "changes")
 
 
+def test_it_matches_rows_as_a_baseline_does(fake_server, write, run, view, tmp_path):
+    """Rows come twice, move, come and go, and one was failed by the server."""
+    text = ASK + "matrix: {m: [1, 2]}\nchecks: {good: {that: reply == 'yes', min_rate: 0, max_drop: 1}}"
+    answers = {"twice": "yes", "breaks": "yes", "mends": "no", "gone": "yes", "down": Failure(400)}
+    server = fake_server(lambda call: answers.get(call.prompt, "yes"))
+    write("rows.jsonl", [{"text": each} for each in ("twice", *answers)])
+    run(text, server, "-o", "old.jsonl")
+    write("old.jsonl", (tmp_path / "old.jsonl").read_text().replace("INVALID_REQUEST", "SERVER"))
+    answers |= {"twice": "no", "breaks": "no", "mends": "yes", "down": "yes"}
+    write("rows.jsonl", [{"text": each} for each in ("down", "mends", "new", "breaks", *["twice"] * 3)])
+    run(text, server, "--baseline", "old.jsonl", "--fresh", "--summary", "summary.json")
+    summary, viewer = json.loads((tmp_path / "summary.json").read_text()), Viewer(view())
+    gates = [each["checks"]["good"]["baseline"] for each in summary["combinations"]]
+    expected = {"broke": 6, "fixed": 2, "new": 4, "unanswered": 2}
+    assert expected == {
+        "broke": sum(each["broke"] for each in gates),
+        "fixed": sum(each["fixed"] for each in gates),
+        "new": summary["baseline"]["only_new"],
+        "unanswered": summary["baseline"]["unanswered"],
+    }
+    found = {flip: viewer.find(viewer.ids()[0], "changes", flip=flip) for flip in expected}
+    assert {flip: each["total"] for flip, each in found.items()} == expected
+    assert "2 rows are only in the old run" in found["new"]["comparison"]
+    assert summary["baseline"]["only_old"] == 2
+
+
 def test_a_story_has_apps_vectors_images_turns_and_samples(fake_server, write, run, view):
     server = fake_server(lambda call: f"re {call.prompt}", routes={"POST /ask": {"said": "pong"}})
     write("dot.png", b"\x89PNG\r\n\x1a\n" + b"pixels" * 100)

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
+from hashlib import sha256
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from forge.core.figures import ALPHA, Comparison, MaxDrop, Rate, ScoreChange
+from forge.core.values import canonical_json
 from forge.results.paired import MISSING, Measure, Pair, PairedRows, Record
 from forge.results.scores import noting_faults
 from forge.results.statistics import holm
@@ -17,10 +19,19 @@ AnyChange = Comparison | ScoreChange
 Comparisons = list[tuple[dict[str, Any], dict[str, AnyChange]]]
 """Each combination's matrix values, and its changes by name."""
 
-SERVER_FAULTS = frozenset(
+_SERVER_FAULTS = frozenset(
     {"TRANSPORT", "TIMEOUT", "SERVER", "RATE_LIMIT", "STREAM_CLOSED", "QUOTA", "MODEL_NOT_FOUND", "AUTH"}
 )
-"""Such an old row says nothing of the model, and as a miss it would lower the rate to be matched."""
+
+
+def is_unanswered(code: str | None) -> bool:
+    """An old row with this error says nothing of the model, and as a miss would lower the old rate."""
+    return code in _SERVER_FAULTS
+
+
+def match_mark(matrix: dict[str, Any], cells: Mapping[str, Any], columns: list[str]) -> bytes:
+    """The nth row of one run that has a mark is compared with the nth of the other that has it."""
+    return sha256(canonical_json([matrix, *map(cells.get, columns)])).digest()[:16]
 
 
 class ComparedScore(NamedTuple):

@@ -1,6 +1,5 @@
 """Compares rows with an earlier run's, on disk, for `--baseline` and `forge diff`."""
 
-import hashlib
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -15,9 +14,8 @@ from forge.core.figures import Comparison, Flip, Overlap, ScoreChange
 from forge.core.formats import Row
 from forge.core.summary import Summary
 from forge.core.text import common_length, counted, one_line
-from forge.core.values import canonical_json
 from forge.plugins import Plugins
-from forge.results.changes import SERVER_FAULTS, AnyChange, Changes, ComparedScore, Comparisons
+from forge.results.changes import AnyChange, Changes, ComparedScore, Comparisons, is_unanswered, match_mark
 from forge.results.output_rows import finished_rows
 from forge.results.paired import Measure
 from forge.results.tally import is_by_fallback
@@ -193,8 +191,7 @@ class EarlierRun:
     def _marked(self, rows: Iterable[Row]) -> Iterator[tuple[tuple[bytes, int], Row]]:
         with closing(Occurrences()) as occurrences:
             for row in rows:
-                values = [row["_forge"]["matrix"], *map(row.get, self._columns)]
-                mark = hashlib.sha256(canonical_json(values)).digest()[:16]
+                mark = match_mark(row["_forge"]["matrix"], row, self._columns)
                 yield (mark, occurrences.count(mark)), row
 
     def _label(self, row: Row) -> str:
@@ -208,7 +205,7 @@ class EarlierRun:
 def _result_of(row: Row) -> dict[str, Any] | None:
     """What is kept of a row of the earlier run."""
     facts = row["_forge"]
-    if (facts["error"] or {}).get("code") in SERVER_FAULTS:
+    if is_unanswered((facts["error"] or {}).get("code")):
         return None
     return {
         "row": facts["row"],

@@ -1,7 +1,6 @@
 """A run's rows beside those of its baseline, or of any other run."""
 
 from contextlib import closing
-from hashlib import sha256
 from itertools import count, islice
 from typing import Any
 
@@ -10,7 +9,7 @@ from msgspec import json
 from forge.core.figures import Comparison, Overlap
 from forge.core.summary import Summary
 from forge.core.values import canonical_json
-from forge.results.changes import SERVER_FAULTS, Changes
+from forge.results.changes import Changes, is_unanswered, match_mark
 from forge.results.report.index import Listing, RunIndex
 from forge.results.report.kept import KeptRun, Lines
 from forge.results.report.rows import ReadRow, tag
@@ -73,15 +72,12 @@ class Pairing:
         found = self._index.db.execute(query, (id,)).fetchone()
         return self._reader.read(*found, is_own=False) if found else None
 
-    def _mark(self, matrix: dict[str, Any], cells: dict[str, Any]) -> bytes:
-        return sha256(canonical_json([matrix, *map(cells.get, self.columns)])).digest()[:16]
-
     def _add_old(self, lines: Lines, first_id: int) -> None:
         db = self._index.db
         with closing(Occurrences()) as seen:
             for id, line in enumerate(lines(), first_id):
                 row = json.decode(line)
-                mark = self._mark(row["_forge"]["matrix"], row)
+                mark = match_mark(row["_forge"]["matrix"], row, self.columns)
                 db.execute(
                     f"INSERT INTO old_{self.table} VALUES (?, ?, ?, ?)", (id, mark, seen.count(mark), line)
                 )
@@ -103,7 +99,7 @@ class Pairing:
         with closing(Occurrences()) as seen:
             for id, line, tags in db.execute(own, (self.phase,)):
                 new = self._reader.read(id, line)
-                mark = self._mark(old_matrices[self.partners[new.combination]], new.cells)
+                mark = match_mark(old_matrices[self.partners[new.combination]], new.cells, self.columns)
                 found = db.execute(partner, (mark, seen.count(b"%d %b" % (new.combination, mark)))).fetchone()
                 old = self._reader.read(*found, is_own=False) if found else None
                 flips = self._flips(old, new, changes)
@@ -127,7 +123,7 @@ class Pairing:
             self.overlap.only_new += 1
             return [tag("flip", "new")]
         if "pending" in (old.facts.status, new.facts.status) or (
-            old.facts.error and old.facts.error.code in SERVER_FAULTS
+            old.facts.error and is_unanswered(old.facts.error.code)
         ):
             self.overlap.unanswered += 1
             return [tag("flip", "unanswered")]
