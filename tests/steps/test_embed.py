@@ -238,3 +238,26 @@ def test_a_reranker_scores_each_pair_once(run, write, fake_server):
     assert [len(call.texts) for call in server.calls if "query" in call.body] == [3]
     server.calls.clear()
     assert (run(text, server).rows, server.calls) == ([row], [])
+
+
+def test_a_combination_has_the_cost_of_its_other_steps_and_names_the_one_left_out(run, fake_server, tmp_path):
+    text = """
+    input: [{text: bell}, {text: tyre}]
+    models: {fake: {price: 1000}}
+    matrix: {words: [1, 9]}
+    checks: {long: {that: words > 1, min_rate: 0}}
+    steps:
+      answer: {prompt: "{{ text }}{{ ' please' * words }}"}
+      vector: {embed: "{{ text }}", model: fake, hide: true}
+    """
+    server = fake_server()
+    for _ in ("bought", "stored"):
+        result = run(text, server, "--summary", "summary.json", "--report", "report.html")
+        for each in json.loads((tmp_path / "summary.json").read_text())["combinations"]:
+            own = [row["_forge"] for row in result.rows if row["_forge"]["matrix"] == each["matrix"]]
+            names = ("usd", "input_tokens", "output_tokens")
+            usd, read, written = (sum(facts["steps"]["answer"][name] for facts in own) for name in names)
+            assert [each[name] for name in names] == [pytest.approx(usd), read, written]
+            assert (each["uncounted"], each["unpriced"]) == (["vector"], False)
+            assert f"${usd:.4f}, {read} tokens in, {written} out, not counting vector" in result.stderr
+    assert "Against cost, not counting vector" in (tmp_path / "report.html").read_text()

@@ -24,10 +24,12 @@ class Combination(Struct):
     usd: float | None = None
     """What its replies cost, reused ones included. None if none has a price."""
     unpriced: bool = False
-    """Some reply has no price, and is not in `usd`."""
+    """Some reply has no price, and is not in `usd`. Those of `uncounted` steps are left aside."""
     input_tokens: int | None = None
     output_tokens: int | None = None
-    """Likewise. None if a server did not count them."""
+    """Likewise. None if no step has counts, or one has them for only some rows."""
+    uncounted: list[str] = []
+    """The steps that these figures leave out, as no row has counts for them. One that embeds never has."""
 
     @property
     def rows(self) -> int:

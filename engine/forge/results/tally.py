@@ -24,26 +24,31 @@ class _Spending:
 
     def __init__(self) -> None:
         self._parts = self._input_tokens = self._output_tokens = 0
-        self._priced = self._unpriced = self._uncounted = False
+        self._priced = self._unpriced = False
+        self._counted: set[str] = set()
+        self._uncounted: set[str] = set()
 
-    def add(self, entry: dict[str, Any]) -> None:
+    def add(self, step: str, entry: dict[str, Any]) -> None:
         if "input_tokens" not in entry:
             return
+        if entry["input_tokens"] is None:
+            self._uncounted.add(step)
+            return
+        self._counted.add(step)
+        self._input_tokens += entry["input_tokens"]
+        self._output_tokens += entry["output_tokens"]
         if (usd := entry.get("usd")) is None:
             self._unpriced = True
         else:
             self._priced = True
             self._parts += round(usd * _PARTS_OF_USD)
-        if entry["input_tokens"] is None:
-            self._uncounted = True
-        else:
-            self._input_tokens += entry["input_tokens"]
-            self._output_tokens += entry["output_tokens"]
 
     def report(self, combination: Combination) -> None:
         combination.usd = self._parts / _PARTS_OF_USD if self._priced else None
-        combination.unpriced = self._unpriced
-        if not self._uncounted:
+        has_gaps = not self._counted.isdisjoint(self._uncounted)
+        combination.unpriced = self._unpriced or has_gaps
+        combination.uncounted = sorted(self._uncounted - self._counted)
+        if not has_gaps and (self._counted or not self._uncounted):
             combination.input_tokens, combination.output_tokens = self._input_tokens, self._output_tokens
 
 
@@ -76,7 +81,7 @@ class Tally:
         combination = self._combinations[side]
         by_fallback, tool_error = False, None
         for step, entry in facts["steps"].items():
-            self._spending[side].add(entry)
+            self._spending[side].add(step, entry)
             by_fallback |= "fallback_from" in entry
             if "tool_errors" in entry:
                 tool_error = tool_error or ToolErrors(step, facts["row"], entry["tool_errors"][0])

@@ -172,7 +172,13 @@ def cost_of(combination: Combination) -> str:
         parts.append(f"${combination.usd:,.4f}{' and some unpriced' * combination.unpriced}")
     if combination.input_tokens or combination.output_tokens:
         parts.append(f"{combination.input_tokens:,} tokens in, {combination.output_tokens:,} out")
+    if parts and combination.uncounted:
+        parts.append(left_out_of_cost(combination))
     return ", ".join(parts)
+
+
+def left_out_of_cost(combination: Combination) -> str:
+    return f"not counting {one_line(' and '.join(combination.uncounted))}" if combination.uncounted else ""
 
 
 def flip_of(flip: Flip, what: str = "") -> str:

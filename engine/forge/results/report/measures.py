@@ -55,6 +55,8 @@ def is_priced(summary: Summary) -> bool:
 def measures_of(summary: Summary, index: RunIndex) -> Iterator[MeasureView]:
     first, combinations = summary.combinations[0], summary.combinations
     costs = [each.usd for each in combinations] if is_priced(summary) else list(map(_tokens, combinations))
+    if any(each.uncounted != first.uncounted for each in combinations):
+        costs = [None] * len(combinations)  # One that leaves out more would look cheaper.
     for place, score in enumerate(first.scores):
         scores = [each.scores[place] for each in combinations]
         standings = [

@@ -199,6 +199,7 @@ def _environment() -> Environment:
         text.change_of,
         text.figure,
         text.label,
+        text.left_out_of_cost,
         text.score_change_of,
         text.score_of,
         text.p_of,
