@@ -111,6 +111,14 @@ def test_damage_inside_ascii85_is_noticed(text_of, monkeypatch):
         text_of(whole[:at] + b"!!!!!" + whole[at + 5 :])
 
 
+def test_zeros_in_an_object_are_damage_and_in_a_string_are_not(text_of):
+    whole = pdf("One", "Two")
+    start = whole.index(b"/Contents ")
+    with pytest.raises(Exception, match=f"damaged: the data at byte {start:,} was replaced by zeros"):
+        text_of(whole[:start] + bytes(32) + whole[start + 32 :])
+    assert text_of(whole + b"99 0 obj\n[(" + bytes(64) + b")]\nendobj\n%%EOF\n") == "One\n\nTwo"
+
+
 def test_a_lost_page_fails_and_a_blank_one_does_not(text_of):
     def logo(canvas):
         canvas.scale(0.1, 0.1)

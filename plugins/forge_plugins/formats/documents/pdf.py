@@ -32,6 +32,8 @@ _STREAM = re.compile(rb">>\s{0,8}stream\r?\n")
 _OBJECT = re.compile(rb"[\r\n](\d+) \d+ obj\s*[<\[(]")
 _CONTENTS = re.compile(rb"/Contents ?(\[[\d R]*\]|\d+ \d+ R)")
 _STREAM_EDGE = re.compile(rb"stream\b")
+_ZEROED = re.compile(rb"\d obj\b(?:(?!obj|stream)[^(%\x00\x80-\xff])*+\x00{32}")
+"""Zeros in an object, before any string, comment or stream that could hold them."""
 _DEFLATED = re.compile(rb"/Filter\s*\[?\s*(/ASCII85Decode\s*)?/FlateDecode")
 
 
@@ -39,6 +41,7 @@ def read(path: Path) -> ParseResult:
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         _check_ends(data)
         with closing(_opened(path)) as document:
+            _check_objects(data)
             if raw.FPDF_GetSecurityHandlerRevision(document) < 0:
                 _check_streams(data)
             pages = [_page(document, index) for index in range(len(document))]
@@ -84,6 +87,12 @@ def _check_ends(data: mmap.mmap) -> None:
     end = data.rfind(b"%%EOF", 0)
     if end < 0 or data.find(b" obj", end) >= 0:
         raise Unreadable("it is damaged: the file is cut off")
+
+
+def _check_objects(data: mmap.mmap) -> None:
+    """PDFium reads a zeroed block as white space, and does without the font or text that it named."""
+    if zeroed := _ZEROED.search(data, 0):
+        raise Unreadable(f"it is damaged: the data at byte {zeroed.end() - 32:,} was replaced by zeros")
 
 
 def _check_streams(data: mmap.mmap) -> None:
