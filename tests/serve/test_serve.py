@@ -6,7 +6,10 @@ import http.client
 import json
 import signal
 import threading
+import zlib
+from compression import zstd
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from typing import NamedTuple
 
 import anthropic
@@ -174,6 +177,57 @@ def test_a_full_gateway_refuses_until_a_caller_leaves(
     first.close()
     wait_until(lambda: server.calls[0].disconnected)
     assert answer(gateway) == "Hello"
+
+
+def test_a_compressed_body_is_unpacked_up_to_the_limit(serve, pipeline, fake_server, lowered):
+    gateway = serve(pipeline(lowered(REQUEST_BYTES=3 * limits.MB), fake_server("Hello")))
+    largest = json.dumps(question()).encode().ljust(3 * limits.MB)
+    for encoding, pack in (
+        ("gzip", gzip.compress),
+        ("zstd", zstd.compress),
+        ("deflate", zlib.compress),
+        ("deflate", lambda data: zlib.compress(data, wbits=-15)),
+    ):
+        bodies = pack(largest), pack(largest + b" "), pack(largest)[:-5], b"{}"
+        statuses = [send(gateway, CHAT, each, {"Content-Encoding": encoding}).status for each in bodies]
+        assert statuses == [200, 413, 400, 400], encoding
+    assert send(gateway, CHAT, question(), {"Content-Encoding": "compress"}).status == 415
+
+
+def test_a_chunked_body_counts_while_it_arrives(serve, pipeline, fake_server, lowered):
+    gateway = serve(pipeline(lowered(OPEN_REQUESTS_BYTES=100), fake_server("Hello")))
+    unfinished = send(gateway, CHAT, b"%x\r\n%b\r\n" % (101, b" " * 101), {"Transfer-Encoding": "chunked"})
+    assert (unfinished.status, "the open requests would pass" in unfinished.text) == (503, True)
+    assert send(gateway, CHAT, iter([json.dumps(question()).encode()])).status == 200
+
+
+def test_schemas_are_bounded_one_by_one_and_together(serve, pipeline, fake_server):
+    gateway = serve(pipeline("", fake_server("Hello")))
+
+    def with_tools(count, size):
+        schema = {"description": "x" * (size - len('{"description":""}'))}
+        tools = [{"function": {"name": f"t{n}", "strict": True, "parameters": schema}} for n in range(count)]
+        return send(gateway, CHAT, question(tools=tools))
+
+    assert with_tools(8, limits.REQUEST_SCHEMA_BYTES).status == 200
+    assert "larger than 1 MB together" in with_tools(9, limits.REQUEST_SCHEMA_BYTES).text
+    assert "larger than 128 KB" in with_tools(1, limits.REQUEST_SCHEMA_BYTES + 1).text
+
+
+def test_the_console_refuses_what_is_too_long_or_too_deep(serve, pipeline, fake_server):
+    server = fake_server()
+    gateway, long = serve(pipeline("", server), env={"HF_ENDPOINT": server.url}), "m" * 257
+    for path, body, cause in (
+        ("/api/chats/new/messages", {"content": "Hi", "model": long}, "<= 256"),
+        ("/api/chats/new/messages", {"content": "Hi", "model": "a\nb"}, "printable"),
+        ("/api/chats/new/messages", {"content": "Hi", "preset": long}, "<= 256"),
+        ("/api/library/pull", {"model": f"hf:a/{long * 4}"}, "<= 1000"),
+    ):
+        refusal = send(gateway, path, body)
+        assert (refusal.status, cause in refusal.text) == (400, True), refusal.text
+    with closing(connect(gateway)) as connection:
+        connection.request("PUT", "/api/runtime/settings", b'{"model":' + b"[" * 1_000_000)
+        assert connection.getresponse().status == 400
 
 
 def test_a_body_that_never_comes_is_given_up(serve, pipeline, fake_server, lowered):

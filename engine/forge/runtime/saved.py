@@ -12,11 +12,12 @@ from forge.core.errors import Problem, SetupError, UsageError
 from forge.core.settings import RuntimeSpec
 
 Mode = Literal["local", "remote"]
+ModelId = Annotated[str, Meta(min_length=1, max_length=1000)]
 
 
 class RuntimeSettings(Struct, frozen=True, forbid_unknown_fields=True):
     mode: Mode = "local"
-    model: Annotated[str, Meta(min_length=1, max_length=1000)] | None = None
+    model: ModelId | None = None
     """Local: a library model's `id`, or `hf:owner/repo[/file.gguf]`. Remote: its name on that server."""
     address: Annotated[str, Meta(max_length=1000)] | None = None
     """The remote server's URL. No key is ever sent to it."""

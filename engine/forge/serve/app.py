@@ -1,4 +1,4 @@
-"""The web server: its port, its routes, who may ask and how much may be open, and how it stops."""
+"""The web server: its port, its routes, who may ask, and how it stops."""
 
 import asyncio
 import hmac
@@ -20,6 +20,7 @@ from forge.serve import (
     runtime_api,
     status_api,
 )
+from forge.serve.bodies import with_body
 from forge.serve.errors import HttpError, error_response
 from forge.serve.host import HOST, KEY_VARIABLE, Host, keep_current
 from forge.serve.kept_runs import KeptRuns
@@ -41,7 +42,13 @@ async def listen(host: Host, address: str, port: int, signals: asyncio.Queue[int
     if host.key is None and not _is_loopback(address):
         hint = f"Set {KEY_VARIABLE} to a long random text, which callers then send as their key."
         raise UsageError(Problem(f"--host {address} lets other machines in, so it needs a key", hint=hint))
-    runner = web.AppRunner(_build_app(host), access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
+    runner = web.AppRunner(
+        _build_app(host),
+        access_log=None,
+        auto_decompress=False,
+        handler_cancellation=True,
+        shutdown_timeout=0.5,
+    )
     await runner.setup()
     try:
         site, origin = await start_site(runner, address, port)
@@ -76,7 +83,7 @@ async def _drained(host: Host, signals: asyncio.Queue[int]) -> bool:
 
 
 def _build_app(host: Host) -> web.Application:
-    app = web.Application(middlewares=[_guard], client_max_size=limits.REQUEST_BYTES)
+    app = web.Application(middlewares=[_guard])
     app[HOST] = host
     app.cleanup_ctx.append(_serving)
     app.on_response_prepare.append(add_security_headers)
@@ -103,7 +110,7 @@ async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         check_caller(request, host.key)
         if request.method in _READS:
             return await handler(request)
-        return await _within_limits(request, handler, host)
+        return await with_body(request, handler, host)
     except Exception as error:
         if request.writer.output_size:
             raise  # Too late for a status. A broken connection at least cannot pass for a whole reply.
@@ -157,52 +164,3 @@ def _has_key(request: web.Request, key: str) -> bool:
     offered = (token.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
     wanted = key.encode(errors="surrogateescape")
     return any(hmac.compare_digest(each.encode(errors="surrogateescape"), wanted) for each in offered)
-
-
-async def _within_limits(request: web.Request, handler: Handler, host: Host) -> web.StreamResponse:
-    size = request.content_length or 0
-    if size > limits.REQUEST_BYTES:
-        raise _too_large()
-    if host.is_draining:
-        raise _busy("the gateway is stopping")
-    if host.open_requests >= limits.OPEN_REQUESTS:
-        raise _busy(f"{limits.OPEN_REQUESTS} requests are already open")
-    held = 0
-    host.open_requests += 1
-    try:
-        held = _hold(size, host)
-        held += _hold(len(await _body(request)) - size, host)  # It may have come chunked or compressed.
-        return await handler(request)
-    finally:
-        host.open_requests -= 1
-        host.held_bytes -= held
-
-
-def _hold(size: int, host: Host) -> int:
-    if host.held_bytes + size > limits.OPEN_REQUESTS_BYTES:
-        raise _busy(f"the open requests would pass {limits.OPEN_REQUESTS_BYTES // limits.MB} MB")
-    host.held_bytes += size
-    return size
-
-
-async def _body(request: web.Request) -> bytes:
-    try:
-        if request.content.is_eof():  # The usual case, which needs no timer.
-            return await request.read()
-        async with asyncio.timeout(limits.REQUEST_BODY_SECONDS):
-            return await request.read()
-    except TimeoutError:
-        raise HttpError(408, f"the body did not arrive within {limits.REQUEST_BODY_SECONDS} s") from None
-    except web.HTTPRequestEntityTooLarge:
-        raise _too_large() from None
-    except web.RequestPayloadError:
-        raise HttpError(400, "the body does not match its Content-Encoding or Transfer-Encoding") from None
-
-
-def _too_large() -> HttpError:
-    message = f"the body is larger than {limits.REQUEST_BYTES // limits.MB} MB"
-    return HttpError(413, message, code="request_too_large")
-
-
-def _busy(reason: str) -> HttpError:
-    return HttpError(503, f"{reason}; try again", code="overloaded", headers={"Retry-After": "1"})

@@ -26,7 +26,8 @@ from msgspec import DecodeError, json
 
 from forge.chat.rendering import LiveHtml, with_html
 from forge.chat.turn import Turn
-from forge.core.errors import ForgeError, UsageError
+from forge.core.errors import CallError, ForgeError, UsageError
+from forge.serve.bodies import BODY
 from forge.serve.catalogue import choices
 from forge.serve.host import HOST
 from forge.store.chat_records import ChatChange, Fact, Prompt
@@ -69,9 +70,9 @@ def _json(value: object, status: int = 200) -> web.Response:
     return web.Response(body=json.encode(value), status=status, content_type="application/json")
 
 
-async def _body[T](request: web.Request, kind: type[T]) -> T:
+def _body[T](request: web.Request, kind: type[T]) -> T:
     try:
-        return json.decode(await request.read(), type=kind)
+        return json.decode(request[BODY], type=kind)
     except (DecodeError, UnicodeError) as error:
         raise UsageError(f"bad request: {error}") from None
 
@@ -98,7 +99,7 @@ async def _chat(request: web.Request, store: ChatStore) -> web.Response:
 
 
 async def _change(request: web.Request, store: ChatStore) -> web.Response:
-    return _json(await off_loop(store.change, _id(request), await _body(request, ChatChange)))
+    return _json(await off_loop(store.change, _id(request), _body(request, ChatChange)))
 
 
 async def _delete(request: web.Request, store: ChatStore) -> web.Response:
@@ -112,8 +113,11 @@ async def _remove(request: web.Request, store: ChatStore) -> web.Response:
 
 
 async def _reply(request: web.Request, store: ChatStore) -> web.StreamResponse:
-    host, prompt, live = request.app[HOST], await _body(request, Prompt), LiveHtml()
-    await host.admission.check(prompt.model or None)
+    host, prompt, live = request.app[HOST], _body(request, Prompt), LiveHtml()
+    try:
+        await host.admission.check(prompt.model or None)
+    except CallError as error:
+        raise UsageError(error.message) from None
     chat = _id(request) if "id" in request.match_info else None
     turn = Turn(host.config, host.calls, chat, prompt, live.add)
     response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
@@ -136,12 +140,12 @@ async def _memories(request: web.Request, store: ChatStore) -> web.Response:
 
 
 async def _remember(request: web.Request, store: ChatStore) -> web.Response:
-    fact, may_replace = await _body(request, Fact), request.query.get("replace") != "false"
+    fact, may_replace = _body(request, Fact), request.query.get("replace") != "false"
     return _json(await off_loop(store.remember, fact, may_replace), 201)
 
 
 async def _revise(request: web.Request, store: ChatStore) -> web.Response:
-    return _json(await off_loop(store.revise, _id(request), await _body(request, Fact)))
+    return _json(await off_loop(store.revise, _id(request), _body(request, Fact)))
 
 
 async def _forget(request: web.Request, store: ChatStore) -> web.Response:

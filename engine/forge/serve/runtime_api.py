@@ -19,7 +19,7 @@ A refusal is {error: {message}}, with status 400, or 502 if Hugging Face failed.
 import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 from aiohttp import web
@@ -31,8 +31,9 @@ from forge.runtime.header import Kind
 from forge.runtime.launch import Gpu, find_gpus, suggest_layers
 from forge.runtime.library import LibraryModel, ModelFolder, find_model, models_folder
 from forge.runtime.pull import Download, Downloads, search_hub
-from forge.runtime.saved import Mode, RuntimeSettings
+from forge.runtime.saved import Mode, ModelId, RuntimeSettings
 from forge.runtime.server import Status
+from forge.serve.bodies import BODY
 from forge.serve.errors import HttpError
 from forge.serve.host import HOST
 
@@ -71,7 +72,7 @@ class LibraryView(Struct, frozen=True):
 
 
 class Named(Struct, frozen=True, forbid_unknown_fields=True):
-    model: str
+    model: ModelId
 
 
 def install(app: web.Application) -> None:
@@ -106,8 +107,8 @@ def _json(value: object) -> web.Response:
     return web.Response(body=msgspec.json.encode(value), content_type="application/json")
 
 
-async def _named(request: web.Request) -> str:
-    return msgspec.json.decode(await request.read(), type=Named).model
+def _named(request: web.Request) -> str:
+    return msgspec.json.decode(request[BODY], type=Named).model
 
 
 async def _runtime(request: web.Request) -> web.Response:
@@ -146,13 +147,13 @@ async def _stop(request: web.Request) -> web.Response:
 
 
 async def _swap(request: web.Request) -> web.Response:
-    model = await _named(request)
+    model = _named(request)
     _change(request, replace(request.app[HOST].runtime.settings, mode="local", model=model))
     return await _start(request)
 
 
 async def _settings(request: web.Request) -> web.Response:
-    given = msgspec.json.decode(await request.read(), type=dict[str, Any])
+    given = msgspec.json.decode(request[BODY], type=dict[str, str | int | float | bool | None])
     if "models_folder" in given:
         raise HttpError(
             400, "only 'forge models folder PATH' changes the models folder", param="models_folder"
@@ -198,22 +199,22 @@ async def _search(request: web.Request) -> web.Response:
 
 
 async def _pull(request: web.Request) -> web.Response:
-    request.app[_DOWNLOADS].begin(await _named(request))
+    request.app[_DOWNLOADS].begin(_named(request))
     return await _library(request)
 
 
 async def _cancel(request: web.Request) -> web.Response:
-    await request.app[_DOWNLOADS].cancel(await _named(request))
+    await request.app[_DOWNLOADS].cancel(_named(request))
     return await _library(request)
 
 
 async def _discard(request: web.Request) -> web.Response:
     with _reporting_disk_faults():
-        await request.app[_DOWNLOADS].discard(await _named(request))
+        await request.app[_DOWNLOADS].discard(_named(request))
     return await _library(request)
 
 
 async def _remove(request: web.Request) -> web.Response:
     with _reporting_disk_faults():
-        request.app[HOST].runtime.remove(await _named(request))
+        request.app[HOST].runtime.remove(_named(request))
     return await _library(request)

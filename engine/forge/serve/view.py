@@ -80,7 +80,7 @@ async def view(runs: KeptRuns, first: str, port: int, signals: asyncio.Queue[int
     app.on_response_prepare.append(add_security_headers)
     console.install(app, "view.html")
     runs_api.install(app, runs)
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.5)
+    runner = web.AppRunner(app, access_log=None, auto_decompress=False, shutdown_timeout=0.5)
     await runner.setup()
     try:
         _, origin = await start_site(runner, "127.0.0.1", port)

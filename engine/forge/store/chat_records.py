@@ -44,8 +44,8 @@ class ChatChange(Struct, forbid_unknown_fields=True):
 
 class Prompt(Struct, forbid_unknown_fields=True):
     content: str
-    model: str | None = None
-    preset: str | None = None
+    model: Name | None = None
+    preset: Name | None = None
     agent: bool = False
     replaces: int | None = None
     """The id of a question, which goes with all that follows it."""

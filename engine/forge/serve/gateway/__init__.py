@@ -17,8 +17,9 @@ from forge.core.events import BlockEnd, BlockStart, StreamEvent, TextDelta
 from forge.core.servers import Target
 from forge.core.settings import Route
 from forge.runs.tasks import UnknownTask
+from forge.serve.bodies import BODY
 from forge.serve.errors import HttpError, error_body
-from forge.serve.gateway.checks import ReplyChecks, compiled
+from forge.serve.gateway.checks import ReplyChecks, checks_for, compiled
 from forge.serve.gateway.completions import CompletionWriter, read_completion
 from forge.serve.gateway.embeddings import embeddings_reply, read_embeddings
 from forge.serve.gateway.messages import read_message
@@ -48,23 +49,23 @@ class _Gateway:
         self._compile = lru_cache(_SCHEMAS_KEPT)(compiled)
 
     async def chat_completions(self, request: web.Request) -> web.StreamResponse:
-        asked = read_completion(await request.read())
+        asked = read_completion(request[BODY])
         return await self._answer(request, asked, CompletionWriter(asked))
 
     async def responses(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(request, *read_response(await request.read()))
+        return await self._answer(request, *read_response(request[BODY]))
 
     async def embeddings(self, request: web.Request) -> web.Response:
-        body, texts = read_embeddings(await request.read())
+        body, texts = read_embeddings(request[BODY])
         await self._host.admission.check(body.model)
         reply = await self._host.calls.live(texts, Route(body.model, pinned=True))
         return _response(embeddings_reply(body, texts, reply), reply.endpoint, reply.model)
 
     async def messages(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(request, read_message(await request.read()), MessageWriter())
+        return await self._answer(request, read_message(request[BODY]), MessageWriter())
 
     async def count_tokens(self, request: web.Request) -> web.Response:
-        asked = read_message(await request.read())
+        asked = read_message(request[BODY])
         target = await self._host.calls.first_target(await self._route(asked))
         tokens = await self._host.service.stages.preflight.count(asked.request, target)
         return _response({"input_tokens": tokens}, target.endpoint.id, target.model)
@@ -72,7 +73,7 @@ class _Gateway:
     async def _answer(
         self, request: web.Request, asked: ClientRequest, writer: ReplyWriter
     ) -> web.StreamResponse:
-        checks = ReplyChecks(asked, self._compile)
+        checks = await checks_for(asked, self._compile)
         if not asked.stream:
             reply, speed = await self._call(asked, None)
             reply.text = checks.checked_text(reply)
@@ -124,7 +125,7 @@ async def _task(request: web.Request) -> web.Response:
     """The body is the input row, and the response the output row."""
     host = request.app[HOST]
     try:
-        inputs = json.decode(await request.read(), type=dict[str, Any])
+        inputs = json.decode(request[BODY], type=dict[str, Any])
     except (ValueError, RecursionError) as error:
         raise HttpError(400, f"the body must be a JSON object of the task's inputs: {error}") from None
     try:
