@@ -378,6 +378,16 @@ def test_a_plan_is_unsure_of_the_top_rows_by_an_answer_that_it_made_up(pipeline,
     assert re.search(r"^b +about 0 ", run_forge("plan", pipeline(text, fake_server())).stdout, re.MULTILINE)
 
 
+def test_a_plan_says_why_a_step_failed_on_made_up_answers(pipeline, run_forge, fake_server):
+    text = """
+    input: [{n: 1}, {n: 2}]
+    steps: {a: {prompt: '{{ n }}'}}
+    then: [{input: {group_by: []}, steps: {b: {reduce: rows, prompt: '{{ items }}'}}}]
+    """
+    plan = run_forge("plan", pipeline(text, fake_server(kind="openai"))).stdout
+    assert "b: it failed on made-up answers, and may in a run too:\n| reduce needs the model's window" in plan
+
+
 def test_causes_that_tie_are_listed_in_the_order_of_the_output(run, fake_server):
     server = fake_server(lambda call: Failure(400, delay=0.2))
     text = "matrix: {k: [1, 2]}\nsteps: {slow: {when: k == 1, prompt: Hi}, quick: {when: k == 2, value: k.x}}"

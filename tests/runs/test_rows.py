@@ -62,6 +62,7 @@ def test_a_glob_reads_text_only_if_it_is_used(run, write):
         ("late.jsonl", "late.jsonl:3"),
         ("latin.csv", "encoding"),
         ("{path: twice.csv, key: id}", "row 2 repeats the key"),
+        ("{path: twice.csv, key: text, explode: {n: '[1, 2]'}}", "after explode, row 2 repeats the key"),
         ("{path: twice.csv, key: idd}", "Did you mean 'id'?"),
         ("header.doc", "no plugin offers the input format 'doc'"),
     ],

@@ -97,7 +97,7 @@ def check_input(spec: InputSpec, pipeline: Pipeline, scratch: Path, limit: int |
         raise UsageError(f"{'the input' if spec.path in (None, '-') else spec.path} has no rows")
     file, columns = copy.rows, copy.columns
     columns.pop(EARLIER_ERROR, None)
-    key = _checked_key(spec.key, file, list(columns)) if spec.key else None
+    key = _checked_key(spec.key, file, list(columns), are_exploded=are_exploded) if spec.key else None
     return CheckedInput(
         file, count, list(columns), key, limit is None or count < limit, copy.exploded_from, flow
     )
@@ -127,7 +127,7 @@ def _without_bookkeeping(row: Row) -> Row:
     return row
 
 
-def _checked_key(name: str, rows: RowFile, columns: list[str]) -> str:
+def _checked_key(name: str, rows: RowFile, columns: list[str], *, are_exploded: bool) -> str:
     found = columns_for(name, columns)
     if len(found) != 1:
         raise UsageError(Problem(f"the key '{name}' is not a column", hint=suggest(name, columns, "columns")))
@@ -137,7 +137,11 @@ def _checked_key(name: str, rows: RowFile, columns: list[str]) -> str:
             if value in (None, "") and EARLIER_ERROR not in row:
                 raise UsageError(f"row {number} has no {found[0]}, which is the key")
             if value not in (None, "") and seen.count(digest(value)) > 1:
-                raise UsageError(f"row {number} repeats the key {found[0]} = {value!r}")
+                message = f"row {number} repeats the key {found[0]} = {value!r}"
+                if are_exploded:
+                    hint = "Leave out `key`, so that rows are told apart by all their columns."
+                    raise UsageError(Problem(f"after explode, {message}", hint=hint))
+                raise UsageError(message)
     return found[0]
 
 

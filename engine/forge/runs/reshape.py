@@ -15,6 +15,7 @@ from forge.core import limits
 from forge.core.errors import CallError, Problem, UsageError, suggest
 from forge.core.formats import Row
 from forge.core.summary import RowFlow
+from forge.core.text import counted
 from forge.core.values import canonical_json
 from forge.pipeline.names import ROW, columns_for, two_meanings
 from forge.pipeline.reshaping import COUNT, ROWS, Reshaping
@@ -131,7 +132,7 @@ class Reshaper:
                 self._flow.added += nth > 0
                 yield number, self._with_cells(row, dict(zip(columns, items, strict=True)))
         if empty:
-            log.warning("explode: %d rows have an empty list and give no row", empty)
+            log.warning("explode: an empty list gives no row, so it dropped %s", counted(empty, "row"))
 
     def _with_cells(self, row: Row, cells: Row) -> Row:
         """A null in a step's list is an item that was skipped or failed."""

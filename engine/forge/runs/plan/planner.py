@@ -77,6 +77,8 @@ class StepPlan(Struct):
     """With its row; never one that holds a made-up answer."""
     failures: dict[tuple[str, bool], Failures] = {}
     """By error code, and whether a made-up answer had a part in them."""
+    doubtful_error: str | None = None
+    """The first that a made-up answer may have caused. A run may meet it too."""
 
     @property
     def calls(self) -> int:
@@ -177,6 +179,8 @@ class Planner:
             may_be_the_guess = node.name in self._guessed_steps and error.code not in _REFUSALS
             if may_be_the_guess or isinstance(error, Unknown):
                 self._cut_short(node.name)
+                if not isinstance(error, Unknown):
+                    plan.doubtful_error = plan.doubtful_error or error.message
             else:
                 kind = error.code.value, follows_a_guess
                 plan.failures.setdefault(kind, Failures(error.message)).add(self._row)

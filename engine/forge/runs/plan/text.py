@@ -151,6 +151,8 @@ def _caveats(planner: Planner, plans: dict[str, StepPlan]) -> Iterator[str]:
             rows = counted(planner.cut_short[name], "row")
             bound = "" if _is_estimate(planner, name) else "a lower bound. "
             yield f"{name}: {bound}{rows} could not be followed to its end."
+        if plan.doubtful_error:
+            yield f"{name}: it failed on made-up answers, and may in a run too:\n{plan.doubtful_error}"
         if plan.estimated_calls:
             yield f"{name}: an estimate. {plan.estimated_calls:,} of its calls follow answers not yet stored."
         if plan.texts:
