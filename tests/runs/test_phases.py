@@ -388,6 +388,18 @@ def test_a_plan_says_why_a_step_failed_on_made_up_answers(pipeline, run_forge, f
     assert "b: it failed on made-up answers, and may in a run too:\n| reduce needs the model's window" in plan
 
 
+def test_a_count_of_failures_never_covers_every_row_of_a_later_phase(run, fake_server):
+    text = """
+    input: [{word: bad}, {word: bad}, {word: good}]
+    max_failed_rows: 5
+    then: [{input: {top: TOP}, steps: {loud: {prompt: '{{ word }}'}}}]
+    """
+    server = fake_server(shout)
+    assert run(text.replace("TOP", "3"), server).exit_code == 0
+    result = run(text.replace("TOP", "2"), server)
+    assert (result.exit_code, "2 failed, 1 may" in result.stderr) == (3, True)
+
+
 def test_causes_that_tie_are_listed_in_the_order_of_the_output(run, fake_server):
     server = fake_server(lambda call: Failure(400, delay=0.2))
     text = "matrix: {k: [1, 2]}\nsteps: {slow: {when: k == 1, prompt: Hi}, quick: {when: k == 2, value: k.x}}"

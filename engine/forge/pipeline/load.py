@@ -34,7 +34,7 @@ def compile_pipeline(config: Config, variables: Mapping[str, Any]) -> Pipeline:
     pipeline = _phase(config, compiler, constants)
     pipeline.later = [_phase(each, compiler, constants) for each in config.of_later_phases()]
     for place, phase in enumerate(pipeline.later, 1):
-        phase.later = pipeline.later[place:]
+        phase.later, phase.is_first = pipeline.later[place:], False
     if pipeline.later and pipeline.output:
         if pipeline.later[-1].output:
             hint = "The top-level output takes the last phase's rows. Remove one of them."

@@ -87,6 +87,7 @@ class Pipeline(Struct):
     max_failed_rows: int | str
     ceilings: Ceilings | None
     later: list[Pipeline] = []
+    is_first: bool = True
 
     @property
     def phases(self) -> list[Pipeline]:
@@ -112,4 +113,5 @@ class Pipeline(Struct):
         """How many of so many rows may fail."""
         if isinstance(self.max_failed_rows, str):
             return int(rows * float(self.max_failed_rows.rstrip(" %")) / 100 + 1e-9)
-        return self.max_failed_rows
+        # A count that suits the input can cover all of the few groups that a later phase has.
+        return self.max_failed_rows if self.is_first else min(self.max_failed_rows, max(0, rows - 1))
