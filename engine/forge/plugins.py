@@ -151,7 +151,7 @@ def _import_folders() -> object:
     )
 
 
-@lru_cache(1)  # A gateway loads a task for each request, and this search would be half of the work.
+@lru_cache(1)  # A client loads a task for each call, and this search would be half of the work.
 def _installed(folders: object) -> dict[str, EntryPoint]:
     """By name, or as NAME@DISTRIBUTION where two chose the same name, so that neither hides the other."""
     points = entry_points(group="forge")

@@ -3,9 +3,11 @@
 import asyncio
 import gzip
 import http.client
+import itertools
 import json
 import signal
 import threading
+import time
 import zlib
 from compression import zstd
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +22,7 @@ from forge.core import limits
 from forge.core.chat import Message, Request
 from forge.core.settings import Route
 from forge.serve.host import Host
-from forge.testing import Failure, Silence
+from forge.testing import Failure, Silence, fake_vector
 
 CHAT = "/v1/chat/completions"
 KEY = "gateway-key-1234"
@@ -441,6 +443,66 @@ def test_a_task_runs_afresh_and_leaves_nothing(serve, pipeline, fake_server, wri
         assert send(gateway, f"/v1/tasks/{path}", body).status == status, (path, body)
     server.script = Failure(400, "no")
     assert send(gateway, "/v1/tasks/greet", {"name": "A"}).json["error"]["code"] == "invalid_request"
+
+
+def let_files_settle():
+    """A gateway keeps a compiled task only if its files are over a second old."""
+    time.sleep(1.1)
+
+
+def test_an_edit_to_any_file_of_a_task_applies_to_the_next_request(serve, pipeline, fake_server, write):
+    steps = """
+        files: {b: NAME-b.txt}
+        steps:
+          said: {prompt_file: NAME-a.txt}
+          made: {uses: python, with: {function: "NAME_code.py:f"}}
+          all: {value: "said ~ b[0] ~ made ~ 'old'"}
+    """
+    files = {
+        "NAME-a.txt": "old",
+        "NAME-b.txt": "old",
+        "NAME_code.py": "import NAME_helper\ndef f(): return 'old' + NAME_helper.WORD",
+        "NAME_helper.py": "WORD = 'old'",
+        "NAME.yaml": steps,
+    }
+
+    def save(task, file, word="old"):
+        write(f"tasks/{file.replace('NAME', task)}", files[file].replace("NAME", task).replace("old", word))
+
+    edited = {f"task{number}": file for number, file in enumerate(files)}
+    for task, file in itertools.product(edited, files):
+        save(task, file)
+    gateway = serve(pipeline("", fake_server(lambda call: call.prompt)))
+    let_files_settle()
+    assert {send(gateway, f"/v1/tasks/{task}", {}).json["all"] for task in edited} == {"old" * 5}
+    for place, (task, file) in enumerate(edited.items()):
+        save(task, file, "new")
+        assert send(gateway, f"/v1/tasks/{task}", {}).json["all"].index("new") == 3 * place
+
+
+def test_a_tasks_corpus_is_embedded_once_for_each_model_and_edit(serve, pipeline, fake_server, write):
+    size = 64
+    server = fake_server(vectors=lambda call: [fake_vector(text, size=size) for text in call.texts])
+    search = "{uses: retrieve, model: fake, with: {from: docs/*.txt, query: '{{ q }}', top: 1}}"
+    write("tasks/find.yaml", f"steps: {{found: {search}}}")
+    write("tasks/docs/a.txt", "red kettle")
+    gateway = serve(pipeline("", server))
+    let_files_settle()
+
+    def best(query):
+        return send(gateway, "/v1/tasks/find", {"q": query}).json["found"][0]["text"]
+
+    def times_embedded():
+        return sum(call.texts.count("red kettle") for call in server.calls)
+
+    assert best("red") == "red kettle"
+    assert "unknown name 'q'" in send(gateway, "/v1/tasks/find", {"other": "red"}).text
+    assert (best("kettle"), times_embedded()) == ("red kettle", 1)
+    size = 32
+    assert "names two models" in send(gateway, "/v1/tasks/find", {"q": "red"}).text
+    assert (best("red"), times_embedded()) == ("red kettle", 2)
+    write("tasks/docs/b.txt", "blue mug")
+    assert best("blue") == "blue mug"
 
 
 def test_a_task_runs_every_phase(serve, pipeline, fake_server, write):

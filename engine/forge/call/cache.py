@@ -176,11 +176,7 @@ class ReplyCache:
         self, lookup: Lookup, content: bytes, by: Target | None = None, weights: str | None = None
     ) -> None:
         """`by` is who answered; nobody, for a tool's result."""
-        source: tuple[str, str, str, str | None, str] = TOOL, TOOL, "", None, ""
-        if by is not None and (route := lookup.route) is not None:
-            server = _server_of(by.endpoint, route.settings.secrets)
-            source = by.model, route.first_model, route.revisions[by.model], weights, server
-        store, old = self.store, lookup.outdated
+        store, old, source = self.store, lookup.outdated, _source_of(lookup.route, by, weights)
         self.forget(lookup)
         if not self._has_earlier:
             self._may_have_kept[_slot(lookup.key)] = True
@@ -323,6 +319,44 @@ class ReplyCache:
             *(model, server, " or ".join(each.host for each in endpoints), model),
         )
         return False
+
+
+class MemoryReplies:
+    """For a single answer, which has no store. Its equal calls still share a reply."""
+
+    run = 1
+
+    def __init__(self) -> None:
+        self._kept = defaultdict[tuple[bytes, bytes], list[StoredReply]](list)
+
+    async def find(self, lookup: Lookup, *, fresh: bool) -> StoredReply | None:
+        kept = reversed(self._kept.get((lookup.key, lookup.name), ()))
+        return next((each for each in kept if _is_for(each, lookup.route)), None)
+
+    def keep(
+        self, lookup: Lookup, content: bytes, by: Target | None = None, weights: str | None = None
+    ) -> None:
+        stored = StoredReply(*_source_of(lookup.route, by, weights), self.run, content, 0)
+        self._kept[lookup.key, lookup.name].append(stored)
+
+    def forget(self, lookup: Lookup) -> None:
+        pass
+
+    def had_own_fault(self, lookup: Lookup) -> bool:
+        return False
+
+    def note_own_fault(self, lookup: Lookup) -> None:
+        pass
+
+
+def _source_of(
+    route: ResolvedRoute | None, by: Target | None, weights: str | None
+) -> tuple[str, str, str, str | None, str]:
+    """The first fields of a StoredReply."""
+    if by is None or route is None:
+        return TOOL, TOOL, "", None, ""
+    server = _server_of(by.endpoint, route.settings.secrets)
+    return by.model, route.first_model, route.revisions[by.model], weights, server
 
 
 @lru_cache(256)

@@ -81,10 +81,11 @@ class ReplySource(Protocol):
 
 
 class StoredCaller:
-    def __init__(self, source: ReplySource, cache: Replies) -> None:
+    def __init__(self, source: ReplySource, cache: Replies, same_model: SameModel | None = None) -> None:
+        """`same_model` knows of vectors that an earlier caller gave, and that are still in use."""
         self._source = source
         self.cache = cache
-        self._same_model = SameModel()
+        self._same_model = same_model or SameModel()
         self.emit: Callable[[RunEvent], None] | None = None
         self.note_call: CallNoter | None = None
         self._under_way: dict[object, list[asyncio.Future[CallError | None]]] = {}

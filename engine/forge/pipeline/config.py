@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -252,6 +252,23 @@ def check_exists(path: Path) -> None:
     if (is_folder := os.path.isdir(path)) or not os.path.exists(path):
         hint = f"For a row for each file in it, use a glob such as {path}/*.txt." if is_folder else None
         raise UsageError(Problem(f"there is no file {path}", hint=hint))
+
+
+class Stamp(NamedTuple):
+    """Differs once a file has been edited or replaced."""
+
+    inode: int
+    size: int
+    modified: int
+    changed: int
+
+
+def stamp_of(path: Path) -> Stamp | None:
+    try:
+        facts = path.stat()
+    except OSError:
+        return None
+    return Stamp(facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns)
 
 
 def load_file(name: str, config: Config) -> Any:

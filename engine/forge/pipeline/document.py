@@ -91,6 +91,12 @@ class Document:
         phase._phase = ("then", index)
         return phase
 
+    def without_problems(self) -> Document:
+        """A copy, whose problems are its own."""
+        own = copy(self)
+        own._problems = {}
+        return own
+
     def _in_file(self, path: KeyPath) -> KeyPath:
         return (*self._phase, *path) if path and path[0] in PHASE_KEYS else path
 

@@ -31,10 +31,7 @@ def compile_pipeline(config: Config, variables: Mapping[str, Any]) -> Pipeline:
     document.data.setdefault(_GIVEN, []).extend(variables)
     compiler = _compiler(config)
     constants = _constants(config, variables)
-    pipeline = _phase(config, compiler, constants)
-    pipeline.later = [_phase(each, compiler, constants) for each in config.of_later_phases()]
-    for place, phase in enumerate(pipeline.later, 1):
-        phase.later, phase.is_first = pipeline.later[place:], False
+    pipeline = _linked([_phase(each, compiler, constants) for each in (config, *config.of_later_phases())])
     if pipeline.later and pipeline.output:
         if pipeline.later[-1].output:
             hint = "The top-level output takes the last phase's rows. Remove one of them."
@@ -49,6 +46,19 @@ def compile_pipeline(config: Config, variables: Mapping[str, Any]) -> Pipeline:
         for name in variables.keys() - used:
             document.add(Problem(f"--var {name}: the pipeline does not use it", hint=suggest(name, used)))
     return pipeline
+
+
+def for_another_input(pipeline: Pipeline) -> Pipeline:
+    """It shares the compiled steps, but not the problems that an input may add."""
+    first = replace(pipeline.config, document=pipeline.config.document.without_problems())
+    phases = zip(pipeline.phases, (first, *first.of_later_phases()), strict=True)
+    return _linked([replace(phase, config=config) for phase, config in phases])
+
+
+def _linked(phases: list[Pipeline]) -> Pipeline:
+    for place, phase in enumerate(phases, 1):
+        phase.later, phase.is_first = phases[place:], place == 1
+    return phases[0]
 
 
 def _phase(config: Config, compiler: Compiler, constants: dict[str, Any]) -> Pipeline:

@@ -21,7 +21,7 @@ from forge.core.summary import Selection
 from forge.core.values import digest
 from forge.pipeline.columns import bind_phases
 from forge.pipeline.config import read_config
-from forge.pipeline.load import compile_pipeline
+from forge.pipeline.load import compile_pipeline, for_another_input
 from forge.pipeline.model import InputSpec, Pipeline
 from forge.pipeline.names import ROW, Binding
 from forge.runs.inputs import CheckedInput, check_input
@@ -229,14 +229,22 @@ def _by_turn(rows: Iterator[tuple[int, _MarkedRow]]) -> Iterator[_MarkedRow]:
             yield decode(line)
 
 
-@contextmanager
-def open_job(options: JobOptions) -> Iterator[Job]:
-    """Raises UsageError with every problem in the pipeline and its input."""
-    options.check()
+def pipeline_for(options: JobOptions) -> Pipeline:
+    """Problems stay in its document."""
     config = read_config(
         options.pipeline, options.registry, needs_endpoints=False, host=options.host, offline=options.offline
     )
-    pipeline = compile_pipeline(config, options.variables)
+    return compile_pipeline(config, options.variables)
+
+
+@contextmanager
+def open_job(options: JobOptions, ready: Pipeline | None = None) -> Iterator[Job]:
+    """Raises UsageError with every problem in the pipeline and its input.
+
+    `ready` is the pipeline, if it has been compiled and its tables read.
+    """
+    options.check()
+    pipeline = for_another_input(ready) if ready else pipeline_for(options)
     document, spec = pipeline.config.document, _input_spec(pipeline.input, options.input)
     _check_phases(pipeline, options)
     # A host may have hundreds of tasks under way, and each would try the locks of all the others.
@@ -251,7 +259,8 @@ def open_job(options: JobOptions) -> Iterator[Job]:
                         f"cannot copy the input to {folder}: {error}. TMPDIR moves it."
                     ) from None
         binding, *bindings = bind_phases(pipeline, checked_input.columns if checked_input else None)
-        read_tables(config, folder)
+        if ready is None:
+            read_tables(pipeline.config, folder)
         document.raise_problems()
         assert checked_input is not None
         try_filters(pipeline, binding, checked_input)

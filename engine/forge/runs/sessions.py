@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from forge.call.budget import RAISING_THE_COST, Budget, Spending
-from forge.call.cache import ReplyCache
+from forge.call.cache import MemoryReplies, ReplyCache
 from forge.call.caller import CallNoter, StoredCaller
 from forge.call.scope import CallScope
 from forge.call.service import ModelService
+from forge.call.vectors import SameModel
 from forge.core.calls import StepGivenUp
 from forge.core.chat import Image, Message
 from forge.core.errors import CallError, ErrorCode
@@ -20,7 +21,6 @@ from forge.pipeline.model import Pipeline
 from forge.plugins import Plugins
 from forge.steps.context import Session, TextOf
 from forge.steps.prompt import read_image
-from forge.store.replies import RunKind, Store
 
 if TYPE_CHECKING:
     from forge.call.mcp import ToolServer
@@ -140,14 +140,14 @@ def stored_session(
 
 
 @contextmanager
-def unstored_session(scope: CallScope, observers: dict[str, Observer], workers: int) -> Iterator[Session]:
+def unstored_session(
+    scope: CallScope, observers: dict[str, Observer], workers: int, same_model: SameModel | None = None
+) -> Iterator[Session]:
     """Its replies last only as long as it does."""
-    with closing(Store(None, None)) as store:
-        store.begin_run(RunKind())
-        caller = StoredCaller(scope, ReplyCache(store, RunKind()))
-        with closing(Session(caller, LocalControl(scope), observers, workers)) as session:
-            caller.emit = session.emit if observers else None
-            yield session
+    caller = StoredCaller(scope, MemoryReplies(), same_model)
+    with closing(Session(caller, LocalControl(scope), observers, workers)) as session:
+        caller.emit = session.emit if observers else None
+        yield session
 
 
 def observers_of(plugins: Plugins, scope: CallScope) -> dict[str, Observer]:

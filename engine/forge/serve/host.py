@@ -16,7 +16,7 @@ from forge.core import limits
 from forge.core.errors import ForgeError
 from forge.core.settings import DEFAULT, Ceilings, StageChoice
 from forge.core.text import scrubbed_as_logged
-from forge.pipeline.config import Config, read_config
+from forge.pipeline.config import Config, read_config, stamp_of
 from forge.pipeline.endpoints import registry_file
 from forge.pipeline.environment import Environment
 from forge.runs.tasks import Tasks
@@ -74,18 +74,10 @@ class Host:
 
     def stamps(self) -> dict[Path, object]:
         """These change when a file that the settings come from does."""
-        return {each: _stamp(each) for each in self._files}
+        return {each: stamp_of(each) for each in self._files}
 
     def scrub(self, text: str) -> str:
         return self.config.settings.scrub(scrubbed_as_logged(text))
-
-
-def _stamp(path: Path) -> object:
-    try:
-        facts = path.stat()
-    except OSError:
-        return None
-    return facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
 
 
 HOST = web.AppKey("host", Host)

@@ -40,13 +40,14 @@ def scratch_db(*tables: str) -> sqlite3.Connection:
 class Occurrences:
     def __init__(self) -> None:
         self._in_memory: dict[bytes, int] = {}
-        self._db = scratch_db("CREATE TABLE seen (mark BLOB PRIMARY KEY, times) WITHOUT ROWID")
+        self._db: sqlite3.Connection | None = None
 
     def count(self, mark: bytes) -> int:
         """How many times `mark` has been counted, this one included."""
         if (times := self._in_memory.get(mark, 0)) or len(self._in_memory) < _MOST_MARKS_IN_MEMORY:
             self._in_memory[mark] = times + 1
             return times + 1
+        self._db = self._db or scratch_db("CREATE TABLE seen (mark BLOB PRIMARY KEY, times) WITHOUT ROWID")
         if self._db.execute("INSERT OR IGNORE INTO seen VALUES (?, 1)", (mark,)).rowcount:
             return 1
         again = "UPDATE seen SET times = times + 1 WHERE mark = ? RETURNING times"
@@ -54,11 +55,12 @@ class Occurrences:
 
     def __contains__(self, mark: object) -> bool:
         return mark in self._in_memory or bool(
-            self._db.execute("SELECT 1 FROM seen WHERE mark = ?", (mark,)).fetchall()
+            self._db and self._db.execute("SELECT 1 FROM seen WHERE mark = ?", (mark,)).fetchall()
         )
 
     def close(self) -> None:
-        self._db.close()
+        if self._db:
+            self._db.close()
 
 
 class InOrder:
@@ -70,7 +72,7 @@ class InOrder:
         self._waiting: dict[int, bytes] = {}
         self._waiting_bytes = 0
         self._on_disk = 0
-        self._db = scratch_db("CREATE TABLE waiting (place INTEGER PRIMARY KEY, line)")
+        self._db: sqlite3.Connection | None = None
 
     def add(self, place: int, line: bytes) -> None:
         if place == self._next:
@@ -83,17 +85,19 @@ class InOrder:
             self._waiting[place] = line
             self._waiting_bytes += len(line)
         else:
+            self._db = self._db or scratch_db("CREATE TABLE waiting (place INTEGER PRIMARY KEY, line)")
             self._db.execute("INSERT INTO waiting VALUES (?, ?)", (place, line))
             self._on_disk += 1
 
     def _take(self, place: int) -> bytes | None:
         if (line := self._waiting.pop(place, None)) is not None:
             self._waiting_bytes -= len(line)
-        elif self._on_disk:
+        elif self._db and self._on_disk:
             taken = "DELETE FROM waiting WHERE place = ? RETURNING line"
             for (line,) in self._db.execute(taken, (place,)).fetchall():  # noqa: B007
                 self._on_disk -= 1
         return line
 
     def close(self) -> None:
-        self._db.close()
+        if self._db:
+            self._db.close()

@@ -1,6 +1,7 @@
 """An exact search by cosine, over one matrix of 32-bit floats for each model."""
 
 import asyncio
+import time
 from collections.abc import Iterable, Sequence
 from copy import copy
 from statistics import mode
@@ -15,6 +16,8 @@ from forge_plugins.retrieve.corpus import Corpus, Hit
 _TEXTS_AT_ONCE = 1024
 """Enough for several requests side by side. Only so many vectors are ever Python lists."""
 _DECIMALS = 6
+_SECONDS_A_FAULT_HOLDS = 30
+"""Not for ever, since a gateway keeps an index from request to request."""
 
 
 class VectorIndexes:
@@ -38,6 +41,7 @@ class VectorIndex:
         self._matrix: NDArray[np.float32] = np.empty((0, 0), np.float32)
         self._filled = 0
         self._fault: CallError | None = None
+        self._retry_at = 0.0
         self._lock = asyncio.Lock()
 
     async def search(self, context: StepContext, embed: Embedder, query: str, top: int) -> list[Hit]:
@@ -50,7 +54,7 @@ class VectorIndex:
         return hits
 
     async def _fill(self, context: StepContext, embed: Embedder) -> None:
-        if self._fault is not None:
+        if self._fault is not None and time.monotonic() < self._retry_at:
             raise copy(self._fault)
         while self._filled < self._corpus.size:
             texts = await context.call(self._corpus.texts, start=self._filled, count=_TEXTS_AT_ONCE)
@@ -60,6 +64,7 @@ class VectorIndex:
                 if error.code not in (ErrorCode.BUDGET, ErrorCode.ABORTED):
                     error.message = f"cannot embed the corpus: {error.message}"
                     self._fault = copy(error)  # Each later row would only pay to meet it again.
+                    self._retry_at = time.monotonic() + _SECONDS_A_FAULT_HOLDS
                 raise
             await context.call(self._put, start=self._filled, vectors=vectors)
             self._filled += len(texts)
