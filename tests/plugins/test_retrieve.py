@@ -1,7 +1,10 @@
 """`uses: retrieve`, through the command."""
 
 import json
+import random
 import re
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -62,6 +65,21 @@ def test_words_are_found_in_any_script(run, fake_server, corpus):
 def test_ties_keep_the_order_of_the_corpus(run, fake_server, corpus):
     corpus(["", "other", *["same"] * 50])
     assert ids(run(searching("same"), fake_server())) == [[2, 3, 4, 5, 6]]
+
+
+def test_rows_and_scores_are_those_of_sqlite_for_the_whole_query(run, corpus):
+    rng, words = random.Random(0), [f"w{n}" for n in range(300)]
+    texts = [" ".join(rng.choices(words, [1 / n for n in range(1, 301)], k=1 + n % 12)) for n in range(400)]
+    queries = [list(dict.fromkeys(text.split())) for text in texts[:40]] + [words[-4:], words[-1::-50]]
+    corpus(texts)
+    rows = run(searching(*map(" ".join, queries))).rows
+    best = "SELECT rowid, -bm25(words) FROM words WHERE words MATCH ? ORDER BY 2 DESC, rowid LIMIT 5"
+    with closing(sqlite3.connect(":memory:")) as db:
+        db.execute("CREATE VIRTUAL TABLE words USING fts5(text)")
+        db.executemany("INSERT INTO words (rowid, text) VALUES (?, ?)", enumerate(texts))
+        for query, row in zip(queries, rows, strict=True):
+            found = [(hit["id"], pytest.approx(hit["score"], rel=1e-12)) for hit in row["found"]]
+            assert found == db.execute(best, [" OR ".join(query)]).fetchall()
 
 
 def test_documents_are_cut_by_a_matrix_value(run, fake_server, write):
