@@ -109,12 +109,14 @@ def test_a_row_is_compared_only_with_those_that_were_kept(reshape):
     assert [row["id"] for row in cells(reshape("unique: {by: v, similar: 0.9}", rows))] == [0, 40]
 
 
-def test_the_index_finds_what_an_exact_search_does(reshape, monkeypatch):
-    monkeypatch.setattr(near_duplicates, "COMPARED_EXACTLY", 50)
+@pytest.mark.parametrize(("exactly", "count"), [(50, 800), (253, 800), (50, 513)])
+def test_the_index_finds_what_an_exact_search_does(reshape, monkeypatch, exactly, count):
+    """Also when it holds only three vectors, and when it is asked about only one."""
+    monkeypatch.setattr(near_duplicates, "COMPARED_EXACTLY", exactly)
     random = np.random.default_rng(0)
     originals = random.normal(size=(400, 64))
     vectors = np.vstack([originals, originals + random.normal(scale=0.2, size=originals.shape)])
-    rows = [{"id": place, "v": vector} for place, vector in enumerate(vectors.tolist())]
+    rows = [{"id": place, "v": vector} for place, vector in enumerate(vectors[:count].tolist())]
     kept = cells(reshape("unique: {by: v, similar: 0.9}, keep: [id]", rows))
     assert [row["id"] for row in kept] == list(range(400))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from usearch.index import Index
+from usearch.index import Index, Matches
 
 from forge.templating.values import shown
 
@@ -60,9 +60,11 @@ class NearDuplicates:
 
     def _add(self, block: Vectors) -> list[bool]:
         is_kept = (block @ self._first[: self._first_count].T).max(axis=1, initial=-1) < self._least
-        if self._index is not None:
-            for place in np.flatnonzero(is_kept):
-                is_kept[place] = not self._is_indexed(self._index, block[place])
+        if self._index is not None and len(rest := block[is_kept]):
+            found = self._index.search(rest, _CANDIDATES)  # On every core, since a search changes nothing.
+            matches = [found] if isinstance(found, Matches) else found
+            for place, candidates in zip(np.flatnonzero(is_kept), matches, strict=True):
+                is_kept[place] = not self._is_among(candidates, block[place])
         is_close = np.tril(block @ block.T >= self._least, -1)
         for place in np.flatnonzero(is_kept & is_close.any(axis=1)):
             is_kept[place] = not (is_close[place] & is_kept).any()
@@ -70,8 +72,7 @@ class NearDuplicates:
         verdicts: list[bool] = is_kept.tolist()
         return verdicts
 
-    def _is_indexed(self, index: Index, vector: Vectors) -> bool:
-        found = index.search(vector, _CANDIDATES, threads=1)
+    def _is_among(self, found: Matches, vector: Vectors) -> bool:
         for key in found.keys[found.distances <= 1 - self._least + _INDEX_ERROR]:
             self._indexed.seek(int(key) * vector.nbytes)
             if np.frombuffer(self._indexed.read(vector.nbytes), np.float32) @ vector >= self._least:
