@@ -1,38 +1,41 @@
 """Cuts a list into parts where its items say, so that an edit moves only the cuts that are near it."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+
+Mark = Callable[[int], bytes]
+"""A digest for the item at a place. Only those near a cut are asked for."""
 
 
 def cut_into_parts(
-    marks: Sequence[bytes], fits: Callable[[range], bool], *, least: int, most: int | None
+    count: int, mark: Mark, fits: Callable[[range], bool], *, least: int, most: int | None
 ) -> Iterator[range]:
-    """The places of each part's items. `marks` has a digest for each item.
+    """The places of each part's items.
 
     A part has at most `most` items, and `least` items are taken to fit whatever `fits` says. Every part
     but the last is at least half as long as it could be.
     """
     start = 0
-    while start < len(marks):
-        left = len(marks) - start
+    while start < count:
+        left = count - start
         length = _longest(start, min(least, left), min(most or left, left), fits)
         end = start + length
         if length < left:
-            end = _best_end(marks, range(start + (length + 1) // 2, end + 1))
+            end = _best_end(mark, range(start + (length + 1) // 2, end + 1))
         yield range(start, end)
         start = end
 
 
-def halves(marks: Sequence[bytes], part: range) -> tuple[range, range]:
+def halves(mark: Mark, part: range) -> tuple[range, range]:
     """Of a part with at least two items. Each has a quarter of them or more."""
     margin = max(1, len(part) // 4)
-    end = _best_end(marks, range(part.start + margin, part.stop - margin + 1))
+    end = _best_end(mark, range(part.start + margin, part.stop - margin + 1))
     return range(part.start, end), range(end, part.stop)
 
 
-def _best_end(marks: Sequence[bytes], ends: range) -> int:
+def _best_end(mark: Mark, ends: range) -> int:
     """After the item with the smallest digest, so that parts which start a little apart mostly end alike."""
-    return min(reversed(ends), key=lambda end: marks[end - 1])
+    return min(reversed(ends), key=lambda end: mark(end - 1))
 
 
 def _longest(start: int, least: int, most: int, fits: Callable[[range], bool]) -> int:

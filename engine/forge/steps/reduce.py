@@ -1,11 +1,12 @@
 """`reduce`: one answer about a list of any length, from answers about its parts."""
 
 import asyncio
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, json
 from msgspec.structs import replace
 
 from forge.core.calls import AskOptions, RunStopped, Work, leaves_pending
@@ -14,7 +15,7 @@ from forge.core.errors import CallError, ErrorCode
 from forge.core.values import digest
 from forge.steps.concurrency import run_all
 from forge.steps.context import Context
-from forge.steps.parts import cut_into_parts, halves
+from forge.steps.parts import Mark, cut_into_parts, halves
 from forge.steps.prompt import PromptStep
 from forge.templating.compiler import Expression
 from forge.templating.values import NeedsSkippedStep, shown
@@ -42,11 +43,11 @@ class ReduceStep(Struct):
             message = f"item {items.index(None) + 1} of {len(items):,} is null, and reduce drops no item"
             raise CallError(ErrorCode.TEMPLATE, f"{message}. To go on without nulls, add | reject('none').")
         window = await self._window(context) if len(items) > 1 else None
-        pieces = [_Piece(item, digest(item), range(place, place + 1)) for place, item in enumerate(items)]
+        pieces = _Pieces(items, lambda place: digest(items[place]), range(len(items) + 1))
         pieces = await _Round(self, context, window, pieces, is_first=True).run()
-        while len(pieces) > 1:
+        while len(pieces.values) > 1:
             pieces = await _Round(self, context, window, pieces, is_first=False).run()
-        return pieces[0].value
+        return pieces.values[0]
 
     async def _window(self, context: Context) -> int | None:
         ask = partial(context.session.caller.window, self.step.asker.route(context.names))
@@ -60,13 +61,14 @@ class ReduceStep(Struct):
         return window
 
 
-class _Piece(NamedTuple):
-    """An item, or the reply about some."""
+class _Pieces(NamedTuple):
+    """The items, or the replies about some of them each."""
 
-    value: Any
-    mark: bytes
+    values: list[Any]
+    mark: Mark
     """Decides the cuts. It comes from the items alone, so a reply that changes moves none."""
-    covers: range
+    edges: Sequence[int]
+    """The place of the first item that each one covers, and then the number of items."""
 
 
 class _Round:
@@ -77,7 +79,7 @@ class _Round:
         reduce: ReduceStep,
         context: Context,
         window: int | None,
-        pieces: list[_Piece],
+        pieces: _Pieces,
         *,
         is_first: bool,
     ) -> None:
@@ -86,22 +88,35 @@ class _Round:
         self._context = context
         self._window = window
         self._pieces = pieces
-        self._marks = [piece.mark for piece in pieces]
         self._is_first = is_first
         self._least = 1 if is_first else 2
         """So many are sent whatever their size seems to be, and are not split if they overflow."""
-        self._answers: dict[int, _Piece] = {}
+        self._answers: dict[range, Any] = {}
         self._errors: dict[int, CallError] = {}
 
-    async def run(self) -> list[_Piece]:
-        parts = []
-        for part in cut_into_parts(self._marks, self._fits, least=self._least, most=self._batch_size):
+    async def run(self) -> _Pieces:
+        parts, (values, mark, edges) = [], self._pieces
+        least = len(values) if self._all_fit() else self._least
+        for part in cut_into_parts(len(values), mark, self._fits, least=least, most=self._batch_size):
             parts.append(part)
             await asyncio.sleep(0)  # Rendering a long list would hold up other rows.
         await self._answer_all(*parts)
         if errors := [self._errors[start] for start in sorted(self._errors)]:
             raise min(errors, key=lambda each: (not isinstance(each, RunStopped), not leaves_pending(each)))
-        return [self._answers[start] for start in sorted(self._answers)]
+        answered = sorted(self._answers, key=lambda part: part.start)
+        return _Pieces(
+            [self._answers[part] for part in answered],
+            [digest(mark(part[-1])) for part in answered].__getitem__,
+            [0, *(edges[part.stop] for part in answered)],
+        )
+
+    def _all_fit(self) -> bool:
+        """A list that looks short is tried whole, which saves rendering it at each length on the way."""
+        values = self._pieces.values
+        if self._window and len(values) <= (self._batch_size or self._window):
+            with suppress(CallError):  # The search then says which items are at fault.
+                return len(json.encode(values)) <= self._window and self._fits(range(len(values)))
+        return False
 
     def _fits(self, part: range) -> bool:
         if self._window is None:
@@ -118,22 +133,21 @@ class _Round:
 
     async def _answer(self, part: range) -> None:
         """A failure stops no other part, so that the next run has only that one to ask."""
-        last, may_split = self._pieces[part[-1]], len(part) > self._least
+        may_split = len(part) > self._least
         if len(part) < self._least:
-            self._answers[part.start] = last._replace(mark=digest(last.mark))  # It waits for the next round.
+            self._answers[part] = self._pieces.values[part.start]  # It waits for the next round.
             return
         context = replace(self._context, names=self._names(part))
         try:
             if not (may_split and await self._has_overflowed(context)):
-                value = await self._step(context)
-                self._answers[part.start] = _Piece(value, digest(last.mark), self._covered(part))
+                self._answers[part] = await self._step(context)
                 return
         except CallError as error:
             if not (may_split and error.code is ErrorCode.OVERFLOW):
                 self._errors[part.start] = self._explained(error, part)
                 return
             await self._has_overflowed(context, now=True)
-        await self._answer_all(*halves(self._marks, part))
+        await self._answer_all(*halves(self._pieces.mark, part))
 
     async def _has_overflowed(self, context: Context, *, now: bool = False) -> bool:
         """An overflow is kept in the store, so that a rerun splits the same parts without a server."""
@@ -152,15 +166,12 @@ class _Round:
         return False
 
     def _names(self, part: range) -> dict[str, Any]:
-        return {**self._context.names, ITEMS: [self._pieces[place].value for place in part]}
-
-    def _covered(self, part: range) -> range:
-        return range(self._pieces[part[0]].covers.start, self._pieces[part[-1]].covers.stop)
+        return {**self._context.names, ITEMS: self._pieces.values[part.start : part.stop]}
 
     def _explained(self, error: CallError, part: range) -> CallError:
         if leaves_pending(error):
             return error
-        covered = self._covered(part)
+        covered = range(self._pieces.edges[part.start], self._pieces.edges[part.stop])
         where = f"items {covered.start + 1} to {covered.stop}" if covered[1:] else f"item {covered.stop}"
         if not self._is_first:
             where = f"the replies about {where}"
