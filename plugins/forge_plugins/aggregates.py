@@ -82,9 +82,12 @@ def _of_labels(figure: Callable[[Totals], float]) -> Aggregate:
 
 
 def _shared(predicted: list[Any], expected: list[Any]) -> int:
-    are_texts = {*map(type, predicted), *map(type, expected)} <= {str}
-    if are_texts and len(unique := {*predicted}) == len(predicted):
-        return len(unique.intersection(expected))  # The usual case, several times faster.
+    for each in (*predicted, *expected):
+        if type(each) is not str:
+            break
+    else:
+        if len(unique := {*predicted}) == len(predicted):
+            return len(unique.intersection(expected))  # The usual case, several times faster.
     return (Counter(map(json_key, predicted)) & Counter(map(json_key, expected))).total()
 
 

@@ -203,7 +203,9 @@ def add_scores(pipeline: Pipeline, rows: PairedRows, combinations: list[Combinat
         [_Scoring(score, rows, each.may_fail, plugins) for score in pipeline.scores] for each in combinations
     ]
     sources = {source for score in pipeline.scores for source in score.by}
+    keys = 0
     for block in rows.blocks() if pipeline.scores else ():
+        keys += len(block[0])
         for scorings, records in zip(sides, block, strict=True):
             places = {source: _places(records, source) for source in sources}
             for scoring in scorings:
@@ -217,7 +219,7 @@ def add_scores(pipeline: Pipeline, rows: PairedRows, combinations: list[Combinat
     if len(combinations) < 2:
         return []
     comparers = [
-        _Comparer.of_score(score, [scorings[index] for scorings in sides], rows)
+        _Comparer.of_score(score, [scorings[index] for scorings in sides], rows, keys)
         for index, score in enumerate(pipeline.scores)
         if not any(scorings[index].result.error for scorings in sides)
     ]
@@ -225,8 +227,9 @@ def add_scores(pipeline: Pipeline, rows: PairedRows, combinations: list[Combinat
         rates = [each.checks[index].rate for each in combinations]
         ranks = {side: (True, rate) for side, rate in enumerate(rates) if rate is not None}
         comparers.append(_Comparer(Measure(check.name, is_check=True), ranks, rows))
-    for block in rows.blocks():
-        for comparer in comparers:
+    reading = [comparer for comparer in comparers if comparer.unread]
+    for block in rows.blocks() if reading else ():
+        for comparer in reading:
             comparer.add(block)
     return [contrast for comparer in comparers for contrast in comparer.contrasts(combinations)]
 
@@ -240,11 +243,13 @@ class _Comparer:
         self._best = max(ranks, key=ranks.__getitem__, default=0)
         others = sorted(ranks.keys() - {self._best}, key=lambda side: (ranks[side], -side), reverse=True)
         self._pairs = {side: Pair(measure.aggregate, is_exploded=rows.is_exploded) for side in others}
+        self.unread = self._pairs.copy()
+        """The pairs that need to be given the rows."""
         self._scorings: list[_Scoring] = []
         self._lower_is_better = False
 
     @classmethod
-    def of_score(cls, score: Score, scorings: list[_Scoring], rows: PairedRows) -> _Comparer:
+    def of_score(cls, score: Score, scorings: list[_Scoring], rows: PairedRows, keys: int) -> _Comparer:
         """A combination cannot win by failing its hard rows."""
         ranks = {
             side: (
@@ -256,12 +261,20 @@ class _Comparer:
         }
         comparer = cls(scorings[0].measure, ranks, rows)
         comparer._scorings, comparer._lower_is_better = scorings, score.lower_is_better
+        best = scorings[comparer._best]
+        for side, pair in comparer._pairs.items():
+            own = scorings[side]
+            # If neither lacks a row, they are counted already. A pass rate's test needs the rows that differ.
+            is_share = best.result.is_share and own.result.is_share
+            if best.blocks.rows == own.blocks.rows == keys and not is_share:
+                pair.a, pair.b, pair.is_share = best.blocks, own.blocks, False
+                del comparer.unread[side]
         return comparer
 
     def add(self, block: list[list[Record]]) -> None:
         measure = self._measure
         best = measure.counted(measure.column(block[self._best]))
-        for side, pair in self._pairs.items():
+        for side, pair in self.unread.items():
             pair.add(best, measure.counted(measure.column(block[side])))
 
     def contrasts(self, combinations: list[Combination]) -> list[Contrast]:

@@ -10,7 +10,8 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
-from itertools import product
+from itertools import compress, product, starmap
+from operator import mul
 from random import Random
 from statistics import NormalDist, pstdev
 from typing import Any
@@ -149,7 +150,10 @@ def _weighted_sums(columns: list[list[Any]]) -> Callable[[Sequence[int]], Sequen
     packed = [(int.from_bytes(array("q", block), order) ^ signs) - signs for block in blocks]
 
     def sums(weights: Sequence[int]) -> Sequence[float]:
-        total = sum([weight * block for weight, block in zip(weights, packed, strict=False) if weight], signs)
+        by_weight: dict[int, int] = {}  # There are few, and multiplying a long integer is slow.
+        for weight, block in compress(zip(weights, packed, strict=False), weights):
+            by_weight[weight] = by_weight.get(weight, 0) + block
+        total = sum(starmap(mul, by_weight.items()), signs)
         return array("q", (total ^ signs).to_bytes(size, order))
 
     return sums

@@ -158,11 +158,11 @@ def _checked_expected(expected: Any, score: Score) -> Any:
 def _checked_prediction(predicted: Any, expected: Any) -> Any:
     if predicted is None or expected is None:
         return predicted
-    if type(predicted) is not type(expected) or type(expected) is list:
-        ours, theirs = {_KINDS.get(type(predicted))}, {_KINDS.get(type(expected))}
-        if ours == theirs == {"list"}:
-            ours, theirs = ({_KINDS.get(type(item)) for item in each} for each in (predicted, expected))
-        if ours and theirs and ours.isdisjoint(theirs):
+    are_lists = type(predicted) is type(expected) is list
+    ours, theirs = (predicted, expected) if are_lists else ([predicted], [expected])
+    if ours and theirs and type(ours[0]) is not type(theirs[0]):
+        kinds = {_KINDS.get(type(each)) for each in ours}
+        if kinds.isdisjoint(_KINDS.get(type(each)) for each in theirs):
             raise _refusal(
                 f"predicted is {shown(predicted)}, but expected is {shown(expected)}; "
                 "give them one type, as with | number"

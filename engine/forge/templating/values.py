@@ -101,6 +101,8 @@ def compare(left: Any, op: str, right: Any) -> bool:
     if op in ("in", "notin"):
         return _contains(defined(right), defined(left)) == (op == "in")
     if op in ("eq", "ne"):
+        if type(left) is type(right) and type(left) in _SCALARS:
+            return bool(left == right) == (op == "eq")
         if left is not None and right is not None:
             defined(left), defined(right)
         return _equal(plain(left), plain(right)) == (op == "eq")
