@@ -93,7 +93,9 @@ def test_bare_text_is_the_text_column(read, kind, content):
         ("jsonl", '{"a": 1}\n\n{"a": \n', 3, "not JSON"),
         ("jsonl", '{"a": 1}{"a": 2}', 1, "follows"),
         ("jsonl", '{"a": 1, "a": 2}', 1, "twice"),
+        ("jsonl", '{"a":1}\n{"b":{"a":1,"a":1}}', 2, "twice"),
         ("jsonl", r'{"a": "\ud83d"}', 1, "half"),
+        ("jsonl", '{"a":1}\n{"a":"\\ud83d"}', 2, "half"),
         pytest.param("jsonl", "[" * 100_000, 1, "nested", id="deep"),
         ("json", '[\n{"a": 1},\n5]', 3, "object or text"),
         ("json", '[{"a": 1},\n{"a": 2}', 2, "end of the file"),
@@ -135,6 +137,8 @@ def test_a_yaml_list_of_one_row_is_not_a_wrapper(read):
 def test_json_numbers(read):
     row = {"a": None, "b": 10**30 + 1, "c": "-Infinity", "d": "1e999"}
     assert read("jsonl", f'{{"a": NaN, "b": {10**30 + 1}, "c": -Infinity, "d": 1e999}}') == [row]
+    compact = f'{{"b":{10**30 + 1}}}\n{{"a":NaN,"b":{10**30 + 1},"c":-Infinity,"d":1e999}}\n{{"a":1}}'
+    assert read("jsonl", compact) == [{"b": 10**30 + 1}, row, {"a": 1}]
 
 
 def test_json_is_the_same_wherever_the_buffer_ends(read, monkeypatch):

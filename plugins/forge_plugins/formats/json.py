@@ -6,6 +6,7 @@ import re
 import shutil
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from json import JSONDecodeError
 from pathlib import Path
 from typing import Any, TextIO
@@ -32,9 +33,12 @@ class JsonlWriter:
 
 
 def _values(source: Source) -> Iterator[tuple[int, Any]]:
-    parser = _JsonParser()
+    parser, is_compact = _JsonParser(), True
     for number, line in filled_lines(source):
         text = line.removeprefix("\ufeff").strip()  # Files that were joined keep the BOM of each.
+        if is_compact := is_compact and (value := _as_forge_writes(text)) is not None:
+            yield number, value
+            continue
         try:
             value, end = parser.value_at(text, 0)
         except _PARSE_ERRORS as error:
@@ -42,6 +46,15 @@ def _values(source: Source) -> Iterator[tuple[int, Any]]:
         if end < len(text):
             raise refusal(source, number, f"not JSON: {text[end : end + 20]!r} follows the value", _LINES_FIX)
         yield number, value
+
+
+def _as_forge_writes(text: str) -> Any:
+    """Its value, if that would be written as the same text. Then no key was repeated, and msgspec will do."""
+    with suppress(*_PARSE_ERRORS):
+        data = text.encode()
+        if msgspec.json.encode(value := msgspec.json.decode(data)) == data:
+            return value
+    return None
 
 
 CHUNK_CHARS = 64 * 1024
