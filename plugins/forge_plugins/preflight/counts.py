@@ -88,6 +88,8 @@ _REPLY_OPENING_TOKENS = 3
 _BYTES_PER_TOKEN = 4
 _PIECE_CHARS = 8192
 """tiktoken's time grows with the square of an unbroken run, and a very long one makes it panic."""
+_SPACE_STARTS = b"\t\n\v\f\r\x1c\x1d\x1e\x1f \xc2\xe1\xe2\xe3"
+"""The first byte of each kind of space. Counting them is quicker than making the words."""
 _PIECE = re.compile(r"[A-Za-z]{1,10}|[^\w\s]+|\w")
 
 
@@ -111,7 +113,8 @@ def fewest_tokens(text: str, above: int) -> int:
     Tokenizers split at spaces, so a word takes a token; and a token is one of fewer than a million, so
     it cannot carry six bytes of what is left when the text is compressed.
     """
-    words, data = text.split(), _bytes(text)
+    data = _bytes(text)
+    words = text.split() if len(data) - len(data.translate(None, _SPACE_STARTS)) >= above else []
     by_words = sum(word[0].isalnum() for word in words) * 9 // 10 if len(words) > above else 0
     by_entropy = len(zlib.compress(data)) // 6 - 16 if len(data) // 6 > above else 0
     return floor if (floor := max(by_words, by_entropy)) > above else 0
