@@ -156,6 +156,7 @@ class Connection:
             command = (
                 sys.executable,
                 "-I",
+                "-S",
                 supervisor.__file__,
                 supervisor.GROUP,
                 str(os.getpid()),
