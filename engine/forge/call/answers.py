@@ -1,5 +1,8 @@
 """From a raw reply to its answer, whole or as it streams, or to the reason why it has none."""
 
+from itertools import groupby
+from operator import attrgetter
+
 from msgspec.structs import replace
 
 from forge.call.markers import (
@@ -27,6 +30,8 @@ from forge.core.events import (
 )
 from forge.core.servers import Target
 from forge.core.settings import Settings
+
+_text_of = attrgetter("text")
 
 
 def tidied(raw: Reply, request: Request, settings: Settings) -> Reply:
@@ -98,11 +103,12 @@ class LiveEvents:
         self.has_sent = False
 
     async def __call__(self, events: list[StreamEvent]) -> None:
-        for event in events:
-            if type(event) is TextDelta:
-                self._add(*self._splitter.feed(event.text))
+        for kind, alike in groupby(events, type):
+            if kind is TextDelta:  # Pieces that came together go on as one.
+                self._add(*self._splitter.feed("".join(map(_text_of, alike))))
             else:
-                self._take(event)
+                for event in alike:
+                    self._take(event)
         if self._out:
             out, self._out, self.has_sent = self._out, [], True
             await self._listener(out)

@@ -73,7 +73,13 @@ class ServerSentEvents:
         self._stray: list[bytes] = []
 
     def feed(self, data: bytes) -> list[bytes]:
-        return self._read(self._lines.feed(data))
+        lines = self._lines.feed(data)
+        if self._data is None and not self._is_error and not any(lines[1::2]):
+            # Nearly always, each event is one line of data.
+            payloads = [line[5:] for line in lines[::2] if line[:5] == b"data:"]
+            if 2 * len(payloads) == len(lines) and all(payloads):
+                return payloads
+        return self._read(lines)
 
     def end(self) -> list[bytes]:
         last = [

@@ -1,6 +1,7 @@
 """Takes a job's rows from their source, through a scheduler, to the sinks, each exactly once."""
 
 import asyncio
+import operator
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
@@ -140,13 +141,15 @@ class LocalScheduler:
             if item.place % _ROWS_BETWEEN_YIELDS == _ROWS_BETWEEN_YIELDS - 1:
                 await asyncio.sleep(0)  # Stored rows never wait, and would keep signals and progress out.
 
-        async def run_rows(once_measured: bool) -> None:
-            if once_measured:  # The window may then have room, long before a row ends.
-                await window.is_measured.wait()
+        async def run_rows() -> None:
             await run_all(queue.items, run_row, session.limit, lambda: queue.under_way >= window.rows)
 
+        async def run_more_rows() -> None:
+            await window.is_measured.wait()  # The window may then have room, long before a row ends.
+            await run_rows()
+
         while queue.next_round():
-            await side_by_side(run_rows, (False, True))
+            await side_by_side(operator.call, (run_rows, run_more_rows))
 
 
 class OrderedLines:

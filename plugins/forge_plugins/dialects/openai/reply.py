@@ -98,8 +98,8 @@ _decode = json.Decoder(_Chunk, strict=False).decode
 def openai_translator(target: Target, streamed: bool) -> Translator:
     reply = PartialReply(needs_reason=target.endpoint.finish_reasons)
     reader = _Reader(reply, target, streamed)
-    framing = ServerSentEvents() if streamed else WholeBody()
-    return JsonTranslator(reply, framing, reader.read, decode=_decode, close=reader.close, done="completes")
+    framing, read = (ServerSentEvents(), reader.read_chunk) if streamed else (WholeBody(), reader.read_whole)
+    return JsonTranslator(reply, framing, read, decode=_decode, close=reader.close, done="completes")
 
 
 class _Reader:
@@ -115,35 +115,49 @@ class _Reader:
         self._reasoning_details: list[dict[str, Any]] = []
         self._input = self._output = self._total = self._cached = self._written = 0
 
-    def read(self, chunk: _Chunk, payload: bytes) -> None:
+    def read_chunk(self, chunk: _Chunk, payload: bytes) -> None:
+        if chunk.error or chunk.usage or chunk.object != "chat.completion.chunk":
+            self._read_envelope(chunk, payload)
+        for choice in chunk.choices or ():
+            if choice.error:
+                raise error_in_reply(json.encode({"error": choice.error}))
+            if choice.index:
+                continue  # Another sample, asked for through `extra_body`.
+            if self._reply.model is None:
+                self._reply.model = chunk.model or None
+            if delta := choice.delta:
+                self._read_delta(delta)
+            if choice.finish_reason or choice.logprobs:
+                self._read_details(choice)
+
+    def read_whole(self, whole: _Chunk, payload: bytes) -> None:
+        self._read_envelope(whole, payload)
+        if not whole.choices:
+            return
+        choice = whole.choices[0]
+        if choice.error:
+            raise error_in_reply(json.encode({"error": choice.error}))
+        if choice.message:
+            self._reply.model = whole.model or None
+            self._read_delta(choice.message)
+            self._read_details(choice)
+            # Some servers never give a reason; Ollama gives none, and counts of 0, when it breaks off.
+            self._reply.is_complete |= whole.usage is None or bool(self._input or self._output)
+
+    def _read_envelope(self, chunk: _Chunk, payload: bytes) -> None:
         if chunk.error or chunk.object == "error":
             raise error_in_reply(payload)
-        if chunk.x_groq is not None and chunk.x_groq.error:
-            raise error_in_reply(json.encode({"error": chunk.x_groq.error}))
         if chunk.object == "response":  # From the batch of an earlier run, which had learnt to use that API.
             read_whole_response(self._reply, self._target, payload)
         elif chunk.usage is not None:
             self._count(chunk.usage)
-        for choice in chunk.choices or ():
-            if choice.error:
-                raise error_in_reply(json.encode({"error": choice.error}))
-            if choice.index and self._streamed:
-                continue  # Another sample, asked for through `extra_body`.
-            if self._reply.model is None:
-                self._reply.model = chunk.model or None
-            if delta := (choice.delta if self._streamed else choice.message):
-                self._read_delta(delta)
-            elif not self._streamed:
-                return
-            if choice.logprobs and isinstance(choice.logprobs, dict):
-                self._reply.note_logprobs(choice.logprobs.get("content") or choice.logprobs.get("refusal"))
-            if choice.finish_reason:
-                self._reply.note_reason(choice.finish_reason, _REASONS)
-                self._reply.is_complete = True
-            if not self._streamed:
-                # Some servers never give a reason; Ollama gives none, and counts of 0, when it breaks off.
-                self._reply.is_complete |= chunk.usage is None or self._usage() is not None
-                return
+
+    def _read_details(self, choice: _Choice) -> None:
+        if choice.logprobs and isinstance(choice.logprobs, dict):
+            self._reply.note_logprobs(choice.logprobs.get("content") or choice.logprobs.get("refusal"))
+        if choice.finish_reason:
+            self._reply.note_reason(choice.finish_reason, _REASONS)
+            self._reply.is_complete = True
 
     def _read_delta(self, delta: _Delta) -> None:
         if reasoning := delta.reasoning_content or delta.reasoning:
