@@ -110,7 +110,13 @@ def llama_server(request, llama_program, gguf, new_server, wait_until):
 
 
 @pytest.fixture
-def ollama(gguf, new_server, wait_until):
+def ollama_template():
+    """Ollama does not run the Jinja template in a GGUF file. With none given, it guesses one of its own."""
+    return
+
+
+@pytest.fixture
+def ollama(gguf, ollama_template, new_server, wait_until):
     server = new_server("ollama")
     models = server.folder / "models"
     server.env |= {
@@ -122,7 +128,8 @@ def ollama(gguf, new_server, wait_until):
     server.start("ollama", "serve")
     wait_until(lambda: server.answers("/api/version"), START_SECONDS)
     modelfile = server.folder / "Modelfile"
-    modelfile.write_text(f'FROM "{gguf}"\nPARAMETER num_thread 1\n')
+    template = f'TEMPLATE """{ollama_template}"""\n' if ollama_template else ""
+    modelfile.write_text(f'FROM "{gguf}"\nPARAMETER num_thread 1\n{template}')
     create = ["ollama", "create", server.model, "--file", modelfile]
     created = subprocess.run(create, env=server.env, capture_output=True, text=True, timeout=START_SECONDS)
     assert created.returncode == 0, created.stderr

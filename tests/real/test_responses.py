@@ -1,5 +1,9 @@
 """`api: responses` on real llama-server and real Ollama."""
 
+import re
+from pathlib import Path
+from string import Template
+
 import pytest
 
 pytestmark = pytest.mark.real
@@ -50,11 +54,27 @@ class TestWithTools:
     def gguf(self, granite):
         return granite
 
+    @pytest.fixture
+    def ollama_template(self, granite):
+        """So small a model calls tools well only after the words that it was trained on."""
+        with open(granite, "rb") as file:
+            words = re.findall(rb"tools_system_message_(prefix|suffix) = '(.*?)'", file.read(16_000_000))
+        template = Template(Path(__file__).with_name("granite.gotmpl").read_text().strip())
+        return template.substitute({name.decode(): text.decode("unicode_escape") for name, text in words})
+
     def test_on_llama_server(self, check, llama_server, run, write):
         write("tools.py", TOOL)
         (row,) = run(TOOL_LOOP, llama_server, model=llama_server.model, api="responses", stream=True).rows
         assert "17" in (row["tool"] or ""), row
         check(llama_server)
+
+    def test_on_ollama(self, ollama, run, write):
+        write("tools.py", TOOL)
+        for api, stream in ("responses", True), ("responses", False), ("ollama", True):
+            endpoint = {"model": ollama.model, "api": api, "stream": stream}
+            (row,) = run(TOOL_LOOP, ollama, "--fresh", **endpoint).rows
+            assert "17" in (row["tool"] or ""), row
+        assert ollama.chats() == ["/v1/responses"] * 4 + ["/api/chat"] * 2
 
 
 def test_on_ollama(check, ollama):
