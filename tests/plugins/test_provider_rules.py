@@ -196,6 +196,7 @@ def test_groqs_stream_that_was_stopped_early_is_no_answer(run, fake_server):
         {"choices": [{"delta": {"content": "Half of"}}], "x_groq": {"id": "r"}},
         {"choices": [{"delta": {}, "finish_reason": "stop"}], "x_groq": {"error": "over_capacity"}},
     ]
+    chunks = [each | {"object": "chat.completion.chunk"} for each in chunks]
     server = fake_server(Raw([f"data: {json.dumps(each)}\n\n" for each in chunks]))
     (row,) = run(ONE, server, stream=True, retries=0).rows
     assert (row["a"], "over_capacity" in row["_forge"]["error"]["message"]) == (None, True)

@@ -116,7 +116,7 @@ class _Reader:
         self._input = self._output = self._total = self._cached = self._written = 0
 
     def read_chunk(self, chunk: _Chunk, payload: bytes) -> None:
-        if chunk.error or chunk.usage or chunk.object != "chat.completion.chunk":
+        if chunk.error or chunk.usage or chunk.x_groq or chunk.object != "chat.completion.chunk":
             self._read_envelope(chunk, payload)
         for choice in chunk.choices or ():
             if choice.error:
@@ -147,6 +147,8 @@ class _Reader:
     def _read_envelope(self, chunk: _Chunk, payload: bytes) -> None:
         if chunk.error or chunk.object == "error":
             raise error_in_reply(payload)
+        if chunk.x_groq and chunk.x_groq.error:
+            raise error_in_reply(json.encode({"error": chunk.x_groq.error}))
         if chunk.object == "response":  # From the batch of an earlier run, which had learnt to use that API.
             read_whole_response(self._reply, self._target, payload)
         elif chunk.usage is not None:
