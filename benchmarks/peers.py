@@ -11,8 +11,8 @@ from tools import CLIENTS, Promptfoo, Tool
 
 NAMES = ("openai", "litellm", "curator", "promptfoo")
 _PACKAGES = {
-    "openai": "openai[aiohttp]==3.77.0",
-    "litellm": "litellm==1.115.1",
+    "openai": "openai[aiohttp]==3.80.0",
+    "litellm": "litellm==1.117.1",
     "litellm-proxy": "litellm[proxy]==1.108.36",
     "curator": "bespokelabs-curator==0.1.31",
     "promptfoo": "promptfoo@0.126.0",
