@@ -82,7 +82,7 @@ def test_utf_16_and_a_stray_control_character_are_text(run, write):
     assert run(text % ", encoding: utf-16").rows[0]["v"] == "one\0two \x1b[1mthree, four"
 
 
-@pytest.mark.parametrize("allowance", ["", "max_failed_rows: 3"])
+@pytest.mark.parametrize("allowance", ["", "max_failed_rows: 100%"])
 def test_a_run_with_no_ok_row_replaces_nothing(run, fake_server, tmp_path, allowance):
     text = THREE + "output: out.jsonl\nexports: {e.csv: {}}\n" + allowance
     assert run(text, good := fake_server()).exit_code == 0

@@ -388,12 +388,17 @@ def test_a_plan_says_why_a_step_failed_on_made_up_answers(pipeline, run_forge, f
     assert "b: it failed on made-up answers, and may in a run too:\n| reduce needs the model's window" in plan
 
 
-def test_a_count_of_failures_never_covers_every_row_of_a_later_phase(run, fake_server):
-    text = """
-    input: [{word: bad}, {word: bad}, {word: good}]
-    max_failed_rows: 5
-    then: [{input: {top: TOP}, steps: {loud: {prompt: '{{ word }}'}}}]
-    """
+@pytest.mark.parametrize("phase", ["first", "later"])
+def test_a_count_of_failures_never_covers_every_row(run, fake_server, write, phase):
+    write("rows.jsonl", [{"word": word} for word in ("bad", "bad", "good")])
+    steps = "steps: {loud: {prompt: '{{ word }}'}}"
+    text = (
+        "max_failed_rows: 5\n"
+        + {
+            "first": f"input: {{path: rows.jsonl, top: TOP}}\n{steps}",
+            "later": f"input: rows.jsonl\nthen: [{{input: {{top: TOP}}, {steps}}}]",
+        }[phase]
+    )
     server = fake_server(shout)
     assert run(text.replace("TOP", "3"), server).exit_code == 0
     result = run(text.replace("TOP", "2"), server)

@@ -57,7 +57,7 @@ def for_another_input(pipeline: Pipeline) -> Pipeline:
 
 def _linked(phases: list[Pipeline]) -> Pipeline:
     for place, phase in enumerate(phases, 1):
-        phase.later, phase.is_first = phases[place:], place == 1
+        phase.later = phases[place:]
     return phases[0]
 
 

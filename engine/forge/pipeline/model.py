@@ -87,7 +87,6 @@ class Pipeline(Struct):
     max_failed_rows: int | str
     ceilings: Ceilings | None
     later: list[Pipeline] = []
-    is_first: bool = True
 
     @property
     def phases(self) -> list[Pipeline]:
@@ -113,5 +112,5 @@ class Pipeline(Struct):
         """How many of so many rows may fail."""
         if isinstance(self.max_failed_rows, str):
             return int(rows * float(self.max_failed_rows.rstrip(" %")) / 100 + 1e-9)
-        # A count that suits the input can cover all of the few groups that a later phase has.
-        return self.max_failed_rows if self.is_first else min(self.max_failed_rows, max(0, rows - 1))
+        # A count that suits the whole input could cover all of a sample, or of a later phase's few groups.
+        return min(self.max_failed_rows, max(0, rows - 1))
