@@ -61,7 +61,8 @@ class WordIndex:
         # The word is quoted and holds only letters, so nothing in a query is FTS5's syntax.
         found = select("SELECT rowid, -bm25(words) FROM words WHERE words MATCH ?", f'"{word}"')
         postings = array("I", [place for place, _ in found]), array("d", [score for _, score in found])
-        select("INSERT INTO postings VALUES (?, ?, ?)", word, *postings)
+        if found:  # Else a gateway's callers could fill the disk with words.
+            select("INSERT INTO postings VALUES (?, ?, ?)", word, *postings)
         return postings
 
 
