@@ -42,7 +42,8 @@ def peer(name: str, server_url: str) -> Tool:
     if name == "promptfoo":
         programs = _installed(name, _install_with_npm) / "bin"
         return Promptfoo(name, [programs / "node", programs / "promptfoo"], env, streams=False)
-    command = [_installed(name, _install_with_pip) / "bin" / "python", CLIENTS / f"on_{name}.py"]
+    install = _install_on_old_python if name == "curator" else _install_with_pip
+    command = [_installed(name, install) / "bin" / "python", CLIENTS / f"on_{name}.py"]
     if name == "curator":
         return Tool(name, command, env, streams=False, probes=1)  # It sends one to learn the rate limits.
     return Tool(name, command, env, streams=name != "litellm")  # Its streamed job takes several minutes.
@@ -66,11 +67,23 @@ def _install_with_pip(folder: Path, package: str) -> None:
     _call(folder / "bin" / "pip", "install", "--quiet", package, "msgspec", "uvloop")
 
 
-def _install_with_npm(folder: Path, package: str) -> None:
+def _install_on_old_python(folder: Path, package: str) -> None:
+    """Curator pins a pandas that has no build for a later one."""
+    _from_conda_forge(folder, "python=3.12", "pip")
+    _call(folder / "bin" / "pip", "install", "--quiet", package, "msgspec", "uvloop")
+
+
+def _from_conda_forge(folder: Path, *packages: str) -> None:
     if not shutil.which("micromamba"):
-        raise SystemExit(f"{package} needs micromamba on PATH, to install Node from conda-forge.")
+        raise SystemExit(
+            f"{folder.name} needs micromamba on PATH, to install {packages[0]} from conda-forge."
+        )
     channel = ["--override-channels", "--channel", "conda-forge"]
-    _call("micromamba", "create", "--quiet", "--yes", "--prefix", folder, *channel, "nodejs>=22.22")
+    _call("micromamba", "create", "--quiet", "--yes", "--prefix", folder, *channel, *packages)
+
+
+def _install_with_npm(folder: Path, package: str) -> None:
+    _from_conda_forge(folder, "nodejs>=22.22")
     # Without install scripts, no package downloads a browser or a model.
     npm = ["npm", "install", "--global", "--prefix", folder, "--ignore-scripts", "--loglevel=error", package]
     _call("micromamba", "run", "--prefix", folder, *npm)
