@@ -43,7 +43,7 @@ class NativeAutoload:
 
     async def ensure_loaded(self, target: Target) -> bool:
         seen = target.info
-        if seen is None or _is_ready(target, seen) or not target.server.loads_on_demand:
+        if not target.server.loads_on_demand or seen is None or _is_ready(target, seen):
             return False
         try:
             model = (await self._discovery.discover(target.endpoint)).find(seen.id)

@@ -106,12 +106,15 @@ class StoredCaller:
                     continue
                 else:
                     miss = CacheMiss(how, lookup, self.cache, self.emit)
+                    self._under_way[wanted] = []
                     try:
-                        raw = await self._once(wanted, self._source.fetch(request, resolved, miss))
-                    except CallError as error:
-                        if not leaves_pending(error):
+                        raw = await self._source.fetch(request, resolved, miss)
+                    except BaseException as error:
+                        self._wake(wanted, error)
+                        if isinstance(error, CallError) and not leaves_pending(error):
                             self.cache.forget(lookup)
                         raise
+                    self._wake(wanted)
                 reply = tidied(raw, request, resolved.settings)
                 fault = fault_for_step(reply, request, how)
                 # No model gave a plan's made-up vector.
@@ -169,7 +172,13 @@ class StoredCaller:
             elif (wanted := (lookup.key, lookup.name)) in self._under_way:
                 await self._wait_for(wanted)
             else:
-                result = await self._once(wanted, make())
+                self._under_way[wanted] = []
+                try:
+                    result = await make()
+                except BaseException as error:
+                    self._wake(wanted, error)
+                    raise
+                self._wake(wanted)
                 cache.keep(lookup, _encode(result))
                 return result
 
@@ -188,18 +197,11 @@ class StoredCaller:
         self.note_call(lineage, sent, Reply(text, "stop", endpoint=request.endpoint), None)
         return value
 
-    async def _once[T](self, wanted: object, work: Awaitable[T]) -> T:
-        """Does `work`, then wakes the equal calls: to share its error, or to look in the store again."""
-        self._under_way[wanted], error = [], None
-        try:
-            return await work
-        except CallError as failure:
-            error = shared_error(failure)
-            raise
-        finally:
-            for waiter in self._under_way.pop(wanted):
-                if not waiter.done():
-                    waiter.set_result(error)
+    def _wake(self, wanted: object, failure: BaseException | None = None) -> None:
+        """The equal calls that waited share its error, or look in the store again."""
+        for waiter in self._under_way.pop(wanted):
+            if not waiter.done():
+                waiter.set_result(shared_error(failure) if isinstance(failure, CallError) else None)
 
     async def _wait_for(self, wanted: object) -> None:
         self._under_way[wanted].append(waiter := asyncio.get_running_loop().create_future())

@@ -71,7 +71,7 @@ class ModelAsker(Struct):
         assert isinstance(context, Context)
         listener = on_event and EventForwarder(on_event)
         review = Review(find_fault, send_back) if find_fault else None
-        return (await self.converse(context, tuple(messages), listener, review))[0]
+        return await self.converse(context, tuple(messages), listener, review)
 
     async def converse(
         self,
@@ -79,8 +79,8 @@ class ModelAsker(Struct):
         messages: tuple[Message, ...],
         listener: EventForwarder | None = None,
         review: Review | None = None,
-    ) -> tuple[Any, Reply]:
-        """The value, and the reply that gave it."""
+    ) -> Any:
+        """Gives the value. The replies are added to the context's record."""
         if self.mcp:
             tools = await with_mcp_tools(self.tools, self.mcp, context)
             asker = replace(self, tools=tools, mcp=[])
@@ -122,7 +122,7 @@ class ModelAsker(Struct):
         review: Review | None,
         *,
         fresh: bool,
-    ) -> tuple[Any, Reply]:
+    ) -> Any:
         session, route = context.session, self.route(context.names)
         how = AskOptions(
             context.lineage,
@@ -182,7 +182,7 @@ class ModelAsker(Struct):
             replies.tool_uses += tuple((call, None) for call in reply.tool_calls)
         if request.logprobs and reply.logprob is not None:
             replies.logprobs += (reply.logprob,)
-        return value, reply
+        return value
 
     async def _use_tools(
         self, context: Context, request: Request, replies: StepReplies, how: AskOptions, turn: int

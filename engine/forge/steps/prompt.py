@@ -1,6 +1,6 @@
 """The engine's own kinds of step: a prompt, a value, and the text of a file."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,18 +26,24 @@ class PromptStep(Struct):
     images: list[Callable[[Names], Any]]
     folder: Path
 
-    async def __call__(self, context: Context) -> Any:
-        names = context.names
-        messages = self.rendered(names)
-        if self.turns is None:
-            images = await self._images(context) if self.images else ()
-            return (await self.asker.converse(context, _checked(messages, images)))[0]
+    def __call__(self, context: Context) -> Awaitable[Any]:
+        messages = self.rendered(context.names)
+        if self.turns is not None:
+            return self._ask_in_turn(context, messages, _user_turns(self.turns(context.names)))
+        if self.images:
+            return self._ask_with_images(context, messages)
+        return self.asker.converse(context, _checked(messages, ()))
+
+    async def _ask_with_images(self, context: Context, messages: list[Message]) -> Any:
+        return await self.asker.converse(context, _checked(messages, await self._images(context)))
+
+    async def _ask_in_turn(self, context: Context, messages: list[Message], turns: list[str]) -> list[Any]:
         values: list[Any] = []
-        for turn in _user_turns(self.turns(names)):
+        for turn in turns:
             messages.append(Message("user", turn))
             asked = tuple(messages) if values else _checked(messages, await self._images(context))
-            value, reply = await self.asker.converse(context, asked)
-            values.append(value)
+            values.append(await self.asker.converse(context, asked))
+            reply = context.record.replies[-1]
             messages.append(Message("assistant", reply.untrimmed or reply.text))
         return values
 

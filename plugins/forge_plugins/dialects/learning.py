@@ -175,8 +175,7 @@ def settings(
     """The fields in `names` that are set, under the server's names. `unsendable` says why one cannot go."""
     body = {}
     for field, name in names.items():
-        value = getattr(request, field)
-        if value is None or value == ():
+        if (value := getattr(request, field)) is None or value == ():
             continue
         if field in unsendable:
             leave_out(request, field, unsendable[field])

@@ -95,7 +95,7 @@ def rows_of(items: Iterable[tuple[int | None, Any]], source: Source) -> Iterator
     """`items` are (line, value): all objects, or all text."""
     kind = None
     for line, item in items:
-        if not isinstance(item, dict | str):
+        if not isinstance(item, (dict, str)):
             shown = json.encode(item).decode()[:40]
             fix = 'Write {"column": value}, or put quotes around text.'
             raise refusal(source, line, f"a row must be an object or text, not {shown}", fix)

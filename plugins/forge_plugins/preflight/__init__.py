@@ -81,6 +81,8 @@ class WindowPreflight:
         if usage is None or not read:
             return
         window = self._window(request, target)
+        if window is None and read < _SMALLEST_CUT:
+            return  # Nothing could show a cut.
         if window is not None and not window.holds(read):
             # Where nothing could count beforehand, the count first shows here.
             raise window.overflow(target, f"{read:,}" if _refuses_reliably(target) else f"at least {read:,}")
